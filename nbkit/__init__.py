@@ -1,0 +1,53 @@
+"""Live DeepSpeed ranks in a notebook. Importing this loads neither torch nor DeepSpeed."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from . import magic
+from .errors import RankError, SetupError, StuckError
+
+if TYPE_CHECKING:
+    from . import plot
+    from .config.setup import Lora, Setup
+    from .config.tiny import tiny
+    from .explorer import explore
+    from .ranks import Ranks, launch
+    from .table import local_partitions
+
+__all__ = [
+    "Lora",
+    "RankError",
+    "Ranks",
+    "Setup",
+    "SetupError",
+    "StuckError",
+    "explore",
+    "launch",
+    "local_partitions",
+    "plot",
+    "tiny",
+]
+_HOMES = {
+    "Lora": "config.setup",
+    "Setup": "config.setup",
+    "tiny": "config.tiny",
+    "explore": "explorer",
+    "Ranks": "ranks",
+    "launch": "ranks",
+    "local_partitions": "table",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+    if name in __all__:
+        return importlib.import_module(f".{name}", __name__)
+    raise AttributeError(f"module 'nbkit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+magic.register()

@@ -1,0 +1,32 @@
+"""What the kernel knows of a model without loading it."""
+
+from dataclasses import dataclass
+
+from .setup import Setup
+
+RANK_OVERHEAD = 120 * 2**20  # memory that a forked rank does not share with its parent
+
+
+@dataclass(frozen=True)
+class Facts:
+    numel: int
+    trainable: int
+    largest: int  # elements of the largest parameter
+    hidden_size: int
+    heads: dict[str, int]  # by kind: "attention", "key-value"
+    tied: bool
+    savable: tuple[str, ...]  # choices for `modules_to_save`
+    tp_specs: tuple[dict, ...]  # AutoTP's layer specs for the modules that it can split
+    tp_whole: tuple[str, ...]  # blocks that it would split, but for their adapters
+    tp_refusal: str  # why there is nothing to split
+
+    def host_bytes(self, setup: Setup, world_size: int, on_gpu: bool) -> int:
+        """The least host memory that all ranks together need through an Adam step, activations aside."""
+        width = 4 if setup.dtype == "fp32" else 2
+        replicas = world_size // setup.tp
+        weights = self.numel * width * (1 if setup.stage == 3 else replicas)
+        gradients = self.trainable * width * (1 if setup.stage >= 2 else replicas)
+        states = self.trainable * (8 if width == 4 else 12) * (1 if setup.stage >= 1 else replicas)
+        if on_gpu:
+            return weights * setup.offloads("parameters") + states * setup.offloads("optimizer")
+        return weights + gradients + states

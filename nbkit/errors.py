@@ -1,0 +1,64 @@
+"""The errors that nbkit raises, and the phrases that their messages share."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class SetupError(ValueError):
+    """A refused setup or argument. Running ranks are left as they were.
+
+    >>> Setup("tiny-llama", stage=2, offload="parameters")  # raises: parameter offload needs stage 3
+    """
+
+
+class RankError(RuntimeError):
+    """A failure on ranks. `.ranks` lists which; `.reasons` holds each error's last line.
+
+    >>> ranks.run("1 / rank")  # raises, with .ranks == [0]
+    """
+
+    def __init__(self, message: str, ranks: Sequence[int] = (), reasons: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.ranks = list(ranks)
+        self.reasons = list(reasons) or [message]
+
+    def add(self, paragraph: str) -> None:
+        """Append an explanation to the message."""
+        self.args = (f"{self}\n\n{paragraph}",)
+
+    def _render_traceback_(self) -> list[str]:
+        # IPython's hook. The frames that matter are the ranks', and they are in the message.
+        return [f"\x1b[31m{type(self).__name__}\x1b[0m: {self}"]
+
+
+class StuckError(RankError):
+    """A collective that cannot finish. The message has a line for each rank.
+
+    >>> ranks.run("dist.barrier()", on=[0])  # raises: rank 1 never joins
+    """
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """`rank 2`, `ranks 0, 1` or `ranks 0-7`."""
+    ranks = sorted(ranks)
+    if len(ranks) == 1:
+        return f"rank {ranks[0]}"
+    if len(ranks) > 2 and ranks[-1] - ranks[0] == len(ranks) - 1:
+        return f"ranks {ranks[0]}-{ranks[-1]}"
+    return "ranks " + ", ".join(map(str, ranks))
+
+
+def one_of(choices: Iterable[object]) -> str:
+    """`1, 2 or 4`."""
+    *most, last = map(str, choices)
+    return f"{', '.join(most)} or {last}" if most else last
+
+
+def suggest(name: str, choices: Iterable[str], limit: int = 20) -> str:
+    """A sentence that lists the valid names, or the closest ones where there are too many."""
+    choices = list(choices)
+    if not choices:
+        return "There is none to choose from."
+    if len(choices) <= limit:
+        return f"Use {one_of(map(repr, choices))}."
+    return f"The closest are {', '.join(map(repr, difflib.get_close_matches(name, choices, 5, 0)))}."

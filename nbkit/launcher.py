@@ -1,0 +1,130 @@
+"""Check a request for ranks, and only then start them."""
+
+import os
+import pickle
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from .config.facts import RANK_OVERHEAD, Facts
+from .config.resolve import Resolved, check_tp
+from .config.setup import Setup
+from .errors import RankError, SetupError
+from .processes import devices
+from .processes.devices import Placement
+from .processes.group import Group
+from .processes.pickling import for_ranks
+from .processes.pool import Pool, pool_for
+
+_facts: dict[tuple, Facts] = {}
+_accepted: set[bytes] = set()  # models whose weights are here, and configs that DeepSpeed has read
+
+
+def ask(group: Group, target: str, *args: Any, **options: Any) -> list[Any]:
+    """Call a function of `nbkit.worker`. What it refuses is refused here, without a traceback from the ranks."""
+    try:
+        return group.call(f"nbkit.worker.{target}", *args, **options)
+    except RankError as error:
+        if group.running and all(reason.startswith("SetupError: ") for reason in error.reasons):
+            raise SetupError(error.reasons[0].removeprefix("SetupError: ")) from None
+        raise
+
+
+@dataclass
+class Started:
+    group: Group
+    versions: dict[str, str]
+    adjustments: list[str]
+
+
+class Request:
+    """Ranks that can be started. Making one raises `SetupError` if they cannot, and touches no running rank."""
+
+    def __init__(self, setup: Setup | None, placement: Placement, pins: Sequence[str], reclaimed: int = 0) -> None:
+        """`reclaimed` is the memory of the ranks that these will replace."""
+        if sys.platform != "linux":
+            raise SetupError("Ranks need Linux. Use WSL on Windows; on macOS, a container or a remote Jupyter server.")
+        self.setup, self.placement, self.pins = setup, placement, tuple(pins)
+        self.facts: Facts | None = None
+        self.resolved: Resolved | None = None
+        self._overlay: list[str] = []
+        self._scout: Group | None = None
+        self._reclaimed = reclaimed
+        self._check_memory(0)
+        try:
+            if setup:
+                self._check_setup(setup)
+        except RankError as error:
+            raise SetupError(f"The model cannot be built. It failed {error}") from None
+        finally:
+            if self._scout:
+                self._scout.stop(wait=False)
+
+    @property
+    def _pool(self) -> Pool:
+        return pool_for("nbkit.worker.start:preload", self.placement.parent_environ(), self._overlay)
+
+    def _ask_scout(self, target: str, *args: Any) -> Any:
+        """Work that needs the heavy libraries runs on a throw-away rank, which stays off the GPUs."""
+        if not self._scout:
+            self._pool.keep_spares(self.placement.size + 1)
+            self._scout = Group(self._pool, Placement("cpu", 1))
+            self._scout.join()
+            ask(self._scout, "start:connect")
+        return ask(self._scout, target, *args)[0]
+
+    def _check_setup(self, setup: Setup) -> None:
+        size, on_gpu = self.placement.size, self.placement.kind == "cuda"
+        source = setup.source
+        files = [Path(source), Path(source, "config.json")] if isinstance(source, str) else []
+        try:
+            model = for_ranks((source, [(os.path.abspath(f), os.path.getmtime(f)) for f in files if os.path.exists(f)]))
+        except Exception as error:
+            raise SetupError(f"{setup.model_name} cannot be sent to the ranks: {error}") from None
+        key = (model, repr(setup.lora), self.pins)
+        if key not in _facts:
+            if setup.tp > size:
+                check_tp(setup, size)  # known without the model
+            if len(_facts) >= 32:
+                _facts.clear()
+            _facts[key] = self._ask_scout("survey:survey", setup)
+        self.facts = _facts[key]
+        self.resolved = Resolved(setup, self.facts, size, on_gpu)
+        self._check_memory(self.facts.host_bytes(setup, size, on_gpu))
+        if setup.deepspeed is not None:
+            self._once(pickle.dumps((self.resolved.config, self.pins)), "survey:check_config", self.resolved.config)
+        if isinstance(source, str):
+            self._once(model, "survey:fetch_weights", setup)
+
+    def _once(self, key: bytes, target: str, *args: Any) -> None:
+        if key not in _accepted:
+            self._ask_scout(target, *args)
+            _accepted.add(key)
+
+    def _check_memory(self, model_bytes: int) -> None:
+        size = self.placement.size
+        needed, free = model_bytes + size * RANK_OVERHEAD, devices.free_memory() + self._reclaimed
+        if needed > free:
+            amounts = [tqdm.format_sizeof(n, "B") for n in (needed, model_bytes, free)]
+            raise SetupError(
+                f"{size} ranks need at least {amounts[0]} of host memory ({amounts[1]} for weights, gradients and "
+                f"optimizer state), and {amounts[2]} is free. Use fewer ranks, a higher stage, LoRA or a smaller model."
+            )
+
+    def start(self) -> Started:
+        pool = self._pool
+        group = Group(pool, self.placement, last_request="nbkit.worker.inspection:every_table")
+        try:
+            group.join()
+            versions, adjustments = ask(group, "start:connect")[0], []
+            if self.resolved:
+                adjustments = self.resolved.adjustments + ask(group, "build:build", self.setup, self.resolved.config)[0]
+        except BaseException:
+            group.stop()
+            raise
+        pool.keep_spares(self.placement.size)  # only now, so that they do not compete with the build for cores
+        return Started(group, versions, adjustments)

@@ -1,0 +1,1 @@
+"""Start, talk to, watch and stop ranks. Knows nothing about models."""

@@ -1,0 +1,197 @@
+"""Follow one request on every rank to its end: the values, or an error that says what each rank did."""
+
+import contextlib
+import functools
+import math
+import pickle
+import signal
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from concurrent import futures
+from typing import Any
+
+import psutil
+
+from ..errors import RankError, StuckError, name_ranks
+from . import verdict
+from .console import Console
+from .pool import Pool
+from .protocol import Failure, Reply, State
+
+# Seconds. None of them limits a healthy cell.
+PROBE_EVERY = 0.4
+CONFIRM = 0.7  # a verdict has to stand this long
+REPORT_AFTER = 3.0  # a wait this long gets a live line
+INTERRUPT_GRACE = 1.0
+
+
+class Watchdog:
+    def __init__(self, pool: Pool, engines: list[int], payloads: list[bytes], limit: float, console: Console) -> None:
+        self._pool, self._engines, self._console = pool, engines, console
+        self._ranks = range(len(engines))
+        self._requests: list[Any] = []
+        self._unsent = payloads, limit
+        self._probes: dict[int, futures.Future] = {}
+        self._replies: dict[int, Reply] = {}
+        self._states: list[State | None] = [None for _ in engines]
+        self._started = self._probed = time.monotonic()
+        self._changed = [self._started for _ in engines]
+        self.in_step = False  # whether the ranks can serve another request
+
+    def run(self, timeout: float | None) -> list[Any]:
+        try:
+            payloads, limit = self._unsent
+            for rank, (engine, payload) in enumerate(zip(self._engines, payloads, strict=True)):
+                on_output = functools.partial(self._console.receive, rank)
+                self._requests.append(self._pool.transport.request(engine, payload, limit, on_output))
+            if not self._wait(math.inf if timeout is None else self._started + timeout):
+                late = [rank for rank in self._ranks if rank not in self._replies]
+                error = RankError(self._report(f"The timeout of {timeout} s ran out."), late)
+                self._interrupt()
+                raise error
+        except KeyboardInterrupt:
+            self._interrupt()
+            raise
+        finally:
+            published = [self._requests[rank].output for rank, reply in self._replies.items() if reply.published]
+            futures.wait(published, timeout=5)
+        if failures := self._failures():
+            raise RankError(self._tracebacks(), list(failures), [f.reason for f in failures.values()])
+        return [pickle.loads(b"".join(request.result()[1:])) for request in self._requests]
+
+    def _interrupt(self) -> None:
+        """Raise KeyboardInterrupt on the ranks. Those in a collective will not notice, and stay out of step."""
+        if len(self._requests) == len(self._engines):
+            for rank in self._ranks:
+                if rank not in self._replies:
+                    self._pool.send_signal(self._engines[rank], signal.SIGINT)
+            with contextlib.suppress(RankError):
+                self._wait(time.monotonic() + INTERRUPT_GRACE)
+
+    def _wait(self, deadline: float) -> bool:
+        """True once every rank has finished in step; False at the deadline. Raises if that cannot happen."""
+        while (now := time.monotonic()) < deadline:
+            busy = [request for rank, request in enumerate(self._requests) if rank not in self._replies]
+            if busy:
+                futures.wait(busy, 0.05, futures.FIRST_COMPLETED)
+            else:
+                time.sleep(0.005)
+            self._check_deaths()
+            self._collect()
+            finished = [rank in self._replies for rank in self._ranks]
+            if all(finished):
+                states = [state for state in self._states if state]
+                if len(states) < len(finished):
+                    raise self._error(RankError, "A rank's engine failed.", self._failures())
+                if verdict.out_of_step(states):
+                    raise self._stuck("The ranks did not make the same collectives.")
+                if not any(state.pending for state in states):
+                    self.in_step = True
+                    return True
+            if now - self._probed >= (0.02 if all(finished) else PROBE_EVERY):
+                self._probe(now)
+                if verdict.stuck(self._states, finished) and now - max(self._changed_of_known()) >= CONFIRM:
+                    raise self._stuck("The ranks wait for something that cannot happen.")
+                self._check_lock(now)
+            self._console.update([r for r in self._ranks if not self._requests[r].output.done()], self._status(now))
+        return False
+
+    def _changed_of_known(self) -> list[float]:
+        return [self._changed[rank] for rank in self._ranks if self._states[rank]]
+
+    def _collect(self) -> None:
+        for rank, request in enumerate(self._requests):
+            if rank not in self._replies and request.done():
+                result = request.result()
+                if isinstance(result, BaseException):  # outside our handler, so the state is unknown
+                    self._replies[rank] = Reply(Failure(type(result).__name__, str(result), ""), None, False)
+                else:
+                    self._replies[rank] = pickle.loads(result[0])
+                self._probes.pop(rank, None)
+                self._set_state(rank, self._replies[rank].state)
+        for rank, probe in list(self._probes.items()):
+            if probe.done():
+                del self._probes[rank]
+                state = self._pool.transport.answer(probe)
+                if state or rank not in self._replies:
+                    self._set_state(rank, state, moving=state is None)
+
+    def _set_state(self, rank: int, state: State | None, moving: bool = False) -> None:
+        if moving or state != self._states[rank]:
+            self._states[rank], self._changed[rank] = state, time.monotonic()
+
+    def _probe(self, now: float) -> None:
+        self._probed = now
+        for rank, state in enumerate(self._states):
+            if rank in self._probes:
+                if rank not in self._replies:  # it holds the GIL or is paused, and its last answer is out of date
+                    self._states[rank] = None
+            elif rank not in self._replies or (state and state.pending):
+                self._probes[rank] = self._pool.transport.ask_aside(
+                    self._engines[rank], "nbkit.processes.recorder:probe"
+                )
+
+    def _check_deaths(self) -> None:
+        self._pool.check()
+        dead = {r: code for r, engine in enumerate(self._engines) if (code := self._pool.exit_code(engine)) is not None}
+        lines = []
+        for rank, code in dead.items():
+            how = f"exited with status {code}" if code >= 0 else f"was killed by {signal.Signals(-code).name}"
+            if code == -signal.SIGKILL:
+                how += ", which is also how Linux ends a process when memory runs out"
+            lines.append(f"rank {rank} {how}.\n{self._pool.last_output(self._engines[rank])}".strip())
+        if dead:
+            raise RankError("\n".join(lines), list(dead))
+
+    def _check_lock(self, now: float) -> None:
+        """torch waits without a word for an op's lock file, even if the build that made it was killed."""
+        for rank, state in enumerate(self._states):
+            if state and state.lock and now - self._changed[rank] > REPORT_AFTER:
+                self._changed[rank] = now
+                holders = psutil.process_iter(["open_files"])
+                if not any(file.path == state.lock for p in holders for file in p.info["open_files"] or ()):
+                    headline = f"No process holds the build lock {state.lock}: a killed build left it. Delete it."
+                    raise self._error(RankError, headline, [rank])
+
+    def _status(self, now: float) -> str:
+        busy = [rank for rank in self._ranks if rank not in self._replies]
+        if busy and (failures := self._failures()) and now - max(self._changed[r] for r in failures) > REPORT_AFTER:
+            reason = next(iter(failures.values())).reason.splitlines()[0][:100]
+            return f"{name_ranks(failures)} raised {reason}. Waiting for {name_ranks(busy)}; interrupt to stop."
+        for rank in busy:
+            state = self._states[rank]
+            if now - self._changed[rank] > REPORT_AFTER and (not state or state.waits_in or state.lock):
+                return "; ".join(self._whereabouts())
+        return ""
+
+    def _failures(self) -> dict[int, Failure]:
+        return {rank: reply.failure for rank, reply in sorted(self._replies.items()) if reply.failure}
+
+    def _tracebacks(self) -> str:
+        alike = defaultdict(list)
+        for rank, failure in self._failures().items():
+            alike[failure].append(rank)
+        return "\n\n".join(f"on {name_ranks(ranks)}:\n{f.traceback}{f.reason}" for f, ranks in alike.items())
+
+    def _whereabouts(self) -> list[str]:
+        failures = self._failures()
+        return [
+            f"rank {r} raised {failures[r].kind}"
+            if r in failures
+            else f"rank {r} {verdict.describe(self._states[r], r in self._replies)}"
+            for r in self._ranks
+        ]
+
+    def _report(self, headline: str) -> str:
+        return "\n\n".join(filter(None, [self._tracebacks(), "\n  ".join([headline, *self._whereabouts()])]))
+
+    def _error(self, kind: type[RankError], headline: str, ranks: Iterable[int]) -> RankError:
+        reasons = [failure.reason for failure in self._failures().values()]
+        return kind(self._report(headline), list(ranks), [*reasons, " ".join([headline, *self._whereabouts()])])
+
+    def _stuck(self, headline: str) -> RankError:
+        if failures := self._failures():  # then the exception is the cause, and the wait only its effect
+            return self._error(RankError, "That left the ranks out of step.", failures)
+        waiting = [r for r, s in enumerate(self._states) if r not in self._replies or (s and s.pending)]
+        return self._error(StuckError, headline, waiting or self._ranks)

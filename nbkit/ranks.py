@@ -1,0 +1,305 @@
+"""`launch`, and the `Ranks` handle that it returns."""
+
+import contextlib
+import copy
+import itertools
+import math
+import re
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import pandas as pd
+import psutil
+from tqdm import tqdm
+
+from . import magic
+from .config.setup import Amount, Count, Index, Setup, validated
+from .errors import RankError, SetupError, name_ranks, one_of
+from .launcher import Request, Started, ask
+from .processes import devices
+from .processes.console import StatusLine
+from .processes.group import Group
+from .table import assemble, to_table
+from .views import summary
+
+
+def launch(
+    setup: Setup | None = None,
+    world_size: int = 2,
+    *,
+    device: str | Sequence[int] = "auto",
+    pins: Sequence[str] = (),
+) -> "Ranks":
+    """Start `world_size` real DeepSpeed ranks. With no setup they are bare: a process group and nothing else.
+
+    `device` is `"auto"` (`NBKIT_DEVICE`; else GPUs if each rank can have one; else the CPU), `"cpu"`, `"cuda"` or
+    a list of GPU indices. `pins` are older releases for these ranks alone, such as `["deepspeed==0.14.2"]`.
+    Running a notebook cell again closes the ranks that it launched before.
+
+    >>> ranks = nbkit.launch(nbkit.Setup("tiny-llama", stage=3), world_size=2)
+    """
+    if not isinstance(setup, Setup | None):
+        raise SetupError(f"launch takes a Setup, not a {type(setup).__name__}: launch(nbkit.Setup(model, ...)).")
+    gpus = () if device in ("cpu", "sim") else devices.visible_gpus()
+    placement = devices.place(device, validated("world_size", world_size, Count), gpus)
+    earlier = magic.launched_by_this_cell()
+    request = Request(setup, placement, pins, sum(ranks._host_memory() for ranks in earlier))
+    for ranks in earlier:
+        ranks.close()
+    if placement.why and gpus:
+        print(f"The ranks run on the CPU: {placement.why}.")
+    return Ranks(request)
+
+
+class Ranks:
+    """A handle to live ranks, from `launch`. It outlives its processes: `switch` and `restart` replace them.
+
+    >>> with nbkit.launch(nbkit.Setup("tiny-qwen2")) as ranks:
+    ...     table = ranks.partitions()
+    """
+
+    def __init__(self, request: Request) -> None:
+        self._lock = threading.RLock()  # the explorer calls from its own thread
+        self._cells = itertools.count(1)
+        self._generation = -1
+        self._closed = False
+        self._start(request)
+
+    @property
+    def setup(self) -> Setup | None:
+        return self._request.setup
+
+    @property
+    def world_size(self) -> int:
+        return self._request.placement.size
+
+    @property
+    def device(self) -> str:
+        """`"cpu"`, `"cuda"` or `"sim"`."""
+        return self._request.placement.kind
+
+    @property
+    def pins(self) -> tuple[str, ...]:
+        return self._request.pins
+
+    @property
+    def versions(self) -> dict[str, str]:
+        """The releases that the ranks really imported."""
+        return dict(self._started.versions)
+
+    @property
+    def adjustments(self) -> list[str]:
+        """Everything that nbkit changed, in config or in code, to make the setup run correctly."""
+        return list(self._started.adjustments)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The DeepSpeed config in use, to take to a real job.
+
+        >>> json.dump(ranks.config, open("ds_config.json", "w"), indent=2)
+        """
+        if not self._request.resolved:
+            raise SetupError("Bare ranks have no config. Launch with a setup, or `switch(model=...)`.")
+        return copy.deepcopy(self._request.resolved.config)
+
+    def _start(self, request: Request) -> None:
+        self._started: Started = request.start()
+        self._request, self._closed = request, False
+        self._generation += 1
+        self._steps = self._examples = 0
+        magic.track(self)
+
+    @contextlib.contextmanager
+    def _live(self) -> Iterator[Group]:
+        with self._lock:
+            if not self._started.group.running:
+                how = "were closed" if self._closed else "were stopped after a failure or an interrupt"
+                raise RankError(f"These ranks {how}. `restart()` starts fresh ones.", range(self.world_size))
+            try:
+                yield self._started.group
+            except RankError as error:
+                self._explain(error)
+                raise
+
+    def _explain(self, error: RankError) -> None:
+        if self._generation and any(reason.startswith("NameError") for reason in error.reasons):
+            error.add("These ranks are fresh: `switch()` and `restart()` start new processes, without your variables.")
+        if ids := {int(found) for reason in error.reasons for found in re.findall(r"\{'id': (\d+),", reason)}:
+            group = self._started.group
+            tables = ask(group, "inspection:every_table") if group.running else group.last_answers
+            # `engine` comes last, so that its names win, as they do in `partitions()`.
+            ordered = [named[of][0] for named in filter(None, tables) for of in sorted(named, key="engine".__eq__)]
+            names = {row["ds_id"]: row["parameter"] for rows in ordered for row in rows if row["ds_id"] in ids}
+            for ds_id, name in sorted(names.items()):
+                error.add(f"ZeRO-3's 'id': {ds_id} is {name}.")
+
+    def run(
+        self, code_or_function: str | Callable, *args: Any, on: int | Sequence[int] | None = None, timeout: float | None = None
+    ) -> list[Any]:
+        """Run code or call a function on every rank, or on those in `on`. Returns a list, one value a rank.
+
+        Code gives its last expression, and its variables persist. A function sees the rank's `rank`, `model` and
+        `engine`, and the notebook's other values. There is no time limit unless `timeout` sets one, in seconds.
+
+        >>> ranks.run(lambda: (rank, model.lm_head.weight.shape))
+        """
+        if not callable(code_or_function) and (args or not isinstance(code_or_function, str)):
+            raise SetupError("run takes a string of code, or a function and its arguments.")
+        return self._execute("execute", code_or_function, args, on=on, timeout=timeout)
+
+    def _execute(self, how: str, *args: Any, on: Any, timeout: float | None = None) -> list[Any]:
+        if on is not None:
+            on = list(validated("on", on if hasattr(on, "__iter__") else [on], tuple[Index, ...]))
+            if not on or len(set(on)) < len(on) or max(on) >= self.world_size:
+                raise SetupError(f"on={on} must name different ranks out of {one_of(range(self.world_size))}.")
+        timeout = validated("timeout", timeout, Amount | None)
+        with self._live() as group:
+            name = f"<cell {next(self._cells)}>"
+            return group.call(f"nbkit.processes.agent:{how}", name, *args, on=on, timeout=timeout)
+
+    def partitions(self, of: str = "engine") -> pd.DataFrame:
+        """The partition table, one row per (parameter, rank), of the engine, Trainer or module named `of`.
+
+        It runs no collective and changes nothing. After a failure has stopped the ranks, it is their last state.
+
+        >>> ranks.partitions().groupby("global_rank").param_bytes.sum()
+        """
+        of = validated("of", of, str)
+        with self._lock:
+            group = self._started.group
+            answers = [tables[of] for tables in group.last_answers if of in (tables or {})]
+            if not answers:
+                with self._live():
+                    answers = ask(group, "inspection:table", of, limit=math.inf)
+            rows = [rows for rows, _ in answers]
+            if group.last_answers and (lost := set(range(group.size)) - {r[0]["global_rank"] for r in rows if r}):
+                warnings.warn(f"The table lacks {name_ranks(lost)}, which could no longer answer.", stacklevel=2)
+            label = self.setup.label if self.setup and answers[0][1] else next((r[0]["setup"] for r in rows if r), "")
+            return to_table(rows, f"{label}, {group.size} rank{'s' * (group.size > 1)}")
+
+    def gather(self, parameter: str, what: str = "weight", of: str = "engine") -> Any:
+        """One parameter, whole across ZeRO and TP, as a CPU tensor. A tied parameter goes by any of its names.
+
+        `what` may also be `"fp32"`, the master copy, or an optimizer state such as `"exp_avg"`.
+
+        >>> ranks.gather("lm_head.weight").shape
+        """
+        names = [validated(name, value, str) for name, value in (("parameter", parameter), ("what", what), ("of", of))]
+        with self._live() as group:
+            return assemble(ask(group, "inspection:piece", *names, limit=math.inf))
+
+    def train(self, steps: int = 1, data: Any = None) -> pd.DataFrame:
+        """Take optimizer steps. Returns `step`, `loss` (the data-parallel mean), `grad_norm` and `seconds`.
+
+        Without `data`, each rank repeats its own `batch`. `data` is a list or `Dataset` of examples, dealt out in
+        order and cycled: texts, lists of token ids, or dicts of `text`, `messages` or the forward's arguments.
+        `grad_norm` is before clipping, and NaN where fp16 overflowed and the step was skipped.
+
+        >>> ranks.train(steps=3, data=["Some text to learn.", "And some more."])
+        """
+        steps = validated("steps", steps, Index)
+        if not (setup := self.setup):
+            raise SetupError("train needs a setup, and these ranks are bare. Launch with one, or `switch(model=...)`.")
+        if data is not None and (isinstance(data, str | dict) or not hasattr(data, "__getitem__") or not len(data)):
+            raise SetupError("data should be a list or a Dataset with at least one example.")
+        rows, tokenizer = [], setup.source if isinstance(setup.model, str) else None
+        with self._live() as group, StatusLine() as bar:
+            for done in range(steps):
+                spent = sum(row[-1] for row in rows)
+                bar.show(tqdm.format_meter(done, steps, spent, unit="step", ncols=80))
+                losses, norms, seconds = zip(*ask(group, "train:step", self._deal(data), tokenizer, setup.tp), strict=True)
+                self._steps += 1
+                rows.append((self._steps, sum(losses) / len(losses), norms[0], max(seconds)))
+        return pd.DataFrame(rows, columns=["step", "loss", "grad_norm", "seconds"])
+
+    def _deal(self, data: Any) -> list | None:
+        """The next step's examples, by micro step and data-parallel rank."""
+        if data is None or not self.setup:
+            return None
+        config, replicas = self.config, self.world_size // self.setup.tp
+        steps, rows = config["gradient_accumulation_steps"], config["train_micro_batch_size_per_gpu"]
+        examples = (data[i % len(data)] for i in itertools.count(self._examples))
+        self._examples += steps * replicas * rows
+        return [[list(itertools.islice(examples, rows)) for _ in range(replicas)] for _ in range(steps)]
+
+    def switch(self, **changes: Any) -> Self:
+        """Fresh processes for a changed setup. Takes `Setup`'s arguments, `world_size` and `pins`.
+
+        An invalid change raises `SetupError` and leaves the running ranks alone.
+
+        >>> ranks.switch(stage=2, offload="optimizer", world_size=4)
+        """
+        with self._lock:
+            size = validated("world_size", changes.pop("world_size", self.world_size), Count)
+            pins, setup = changes.pop("pins", self.pins), self.setup
+            if changes and not setup and "model" not in changes:
+                raise SetupError(f"Bare ranks have no setup whose {one_of(changes)} could change. Give a model= too.")
+            if changes:
+                setup = (setup or Setup(changes["model"])).replace(**changes)
+            request = Request(setup, self._request.placement.resized(size), pins, self._host_memory())
+            self._started.group.stop(wait=self.device == "cuda")
+            try:
+                self._start(request)
+            except RankError as error:
+                error.add("The new ranks did not start. `restart()` brings back the setup from before.")
+                raise
+        return self
+
+    def restart(self) -> Self:
+        """Fresh processes for the same setup, also after a failure or `close()`.
+
+        >>> ranks.restart().train(steps=1)
+        """
+        return self.switch()
+
+    def close(self) -> None:
+        """End the ranks and free their memory. The warm parent stays a while, for the next `launch`.
+
+        >>> ranks.close()
+        """
+        with self._lock:
+            self._closed = True
+            self._started.group.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _host_memory(self) -> int:
+        total = 0
+        for pid in self._started.group.pids if self._started.group.running else ():
+            with contextlib.suppress(psutil.Error):
+                memory = psutil.Process(pid).memory_info()
+                total += memory.rss - memory.shared
+        return total
+
+    def _summary(self, live: bool) -> summary.Summary:
+        group, table, gpus = self._started.group, None, []
+        if live and self._lock.acquire(timeout=1):  # a picture of busy ranks goes without memory
+            with contextlib.ExitStack() as stack, contextlib.suppress(SetupError, RankError):
+                stack.callback(self._lock.release)
+                gpus = ask(group, "inspection:gpu_memory") if group.running and self.device == "cuda" else []
+                table = self.partitions()
+        state = "" if group.running else "closed" if self._closed else "stopped: call restart()"
+        placement = self._request.placement
+        return summary.Summary(
+            setup=self.setup.label if self.setup else "bare",
+            state=state,
+            devices=[placement.describe(rank) for rank in range(placement.size)],
+            backend=placement.backend + (f" ({placement.why})" if placement.why else ""),
+            versions=self.versions,
+            pins=self.pins,
+            adjustments=self.adjustments,
+            table=table,
+            gpus=gpus,
+        )
+
+    def __repr__(self) -> str:
+        return self._summary(live=False).text()
+
+    def _repr_html_(self) -> str:
+        return self._summary(live=True).html()

@@ -1,0 +1,26 @@
+"""One grammar for every picture: a rank and a kind of memory each keep their colour."""
+
+import math
+
+# Okabe–Ito
+RANK_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#999999")
+KINDS = {  # column: name, colour, hatch
+    "param_bytes": ("parameters", "#56B4E9", ""),
+    "grad_bytes": ("gradients", "#E69F00", "///"),
+    "optimizer_bytes": ("optimizer", "#009E73", "..."),
+}
+_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
+
+
+def rank_colour(rank: int) -> str:
+    return RANK_COLOURS[rank % len(RANK_COLOURS)]
+
+
+def byte_unit(size: float) -> tuple[int, str]:
+    power = min(int(math.log2(max(abs(size), 1)) // 10), len(_UNITS) - 1)
+    return 1024**power, _UNITS[power]
+
+
+def format_bytes(size: float) -> str:
+    scale, unit = byte_unit(size)
+    return f"{size / scale:,.{0 if scale == 1 or abs(size) >= 100 * scale else 1}f} {unit}"

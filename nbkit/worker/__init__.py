@@ -1,0 +1,1 @@
+"""Runs on a rank. The only place that touches DeepSpeed's private attributes."""

@@ -1,0 +1,199 @@
+"""Check a setup against its model and against DeepSpeed, on a throw-away rank and without loading weights."""
+
+import os
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import pydantic
+import torch
+import transformers
+from accelerate import init_empty_weights
+from deepspeed.runtime.config import DEEPSPEED_OPTIMIZERS, DeepSpeedConfig
+from deepspeed.runtime.lr_schedules import VALID_LR_SCHEDULES
+from transformers.utils import hub
+
+from ..config.facts import Facts
+from ..config.setup import MODELS, Lora, Setup
+from ..errors import SetupError, suggest
+from .build import add_lora, has_weights, model_config
+
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+_TP_STYLES = {"colwise", "rowwise", "colwise_gather_output", "colwise_rep", "embedding_rowwise"}
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
+
+
+def _skeleton(setup: Setup) -> torch.nn.Module:
+    if callable(setup.model):
+        try:
+            with init_empty_weights():
+                model = setup.model()
+            getattr(model, "tie_weights", lambda: None)()  # empty weights come untied
+        except Exception:  # it may need real tensors
+            model = setup.model()
+        if not isinstance(model, torch.nn.Module):
+            raise SetupError(f"{setup.model_name}() returned a {type(model).__name__}, not an nn.Module.")
+        return model
+    try:
+        config = model_config(setup.source)
+    except Exception as error:
+        raise SetupError(f"The model {setup.model!r} cannot be loaded: {_first_line(error)}\n{MODELS}") from None
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise SetupError(f"{setup.model_name} is a {config.model_type}, not a causal LM. Pass a function that builds it.")
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def _leaf_names(model: torch.nn.Module) -> list[str]:
+    """The modules that own parameters, by the shortest names that PEFT matches them with."""
+    paths = [name.rpartition(".")[0] for name, _ in model.named_parameters(remove_duplicate=False)]
+    return list(dict.fromkeys(path if path.rpartition(".")[2].isdigit() else path.rpartition(".")[2] for path in paths if path))
+
+
+def _with_lora(model: torch.nn.Module, lora: Lora) -> torch.nn.Module:
+    # PEFT ignores a name that matches nothing, as long as another one matches.
+    paths, choices = [name for name, _ in model.named_modules(remove_duplicate=False)], _leaf_names(model)
+    for argument in ("target_modules", "modules_to_save", "trainable_token_indices"):
+        names = getattr(lora, argument)
+        for name in names if isinstance(names, tuple | dict) else ():
+            if isinstance(name, str) and not any(name and f".{path}".endswith(f".{name}") for path in paths):
+                raise SetupError(f"{argument} has {name!r}, but the model has no such module. {suggest(name, choices)}")
+    if indices := lora.trainable_token_indices:
+        ids = [i for part in indices.values() for i in part] if isinstance(indices, dict) else indices
+        rows = max((m.num_embeddings for m in model.modules() if isinstance(m, torch.nn.Embedding)), default=0)
+        if max(ids, default=0) >= rows:
+            raise SetupError(f"trainable_token_indices has {max(ids)}, but the embedding has {rows} rows.")
+    try:
+        adapted = add_lora(model, lora, autocast=False)
+    except (ValueError, TypeError, re.error) as error:
+        raise SetupError(f"PEFT refuses {lora}: {_first_line(error)} {suggest('', choices)}") from None
+    if not any("lora_" in name for name, _ in adapted.named_parameters()):
+        raise SetupError(f"{lora} adds no adapter. Name target_modules that modules_to_save does not.")
+    return adapted
+
+
+def _tp_plan(model: torch.nn.Module) -> list[Any]:
+    """DeepSpeed's reading of the model's own plan; empty if it has none that splits plain linear layers."""
+    try:
+        from deepspeed.module_inject.tp_plan_converter import TPPlanConverter
+        from deepspeed.runtime.tensor_parallel.config import _get_hf_tp_plan
+    except ImportError:  # a pinned release without AutoTP training
+        return []
+    plan = _get_hf_tp_plan(model) or {}
+    if "rowwise" not in plan.values() or not set(plan.values()) <= {*_TP_STYLES, "replicated_with_grad_allreduce"}:
+        return []
+    return TPPlanConverter.convert(plan)
+
+
+def _block(path: str) -> str:
+    """`layers.*.mlp` for `layers.3.mlp.up_proj`. Column and row splits pair up within a block, so it goes as one."""
+    return re.sub(r"\.\d+(?=\.|$)", ".*", path.rpartition(".")[0] or path)
+
+
+def survey(setup: Setup) -> Facts:
+    warnings.simplefilter("ignore")  # the ranks will give them
+    model = _skeleton(setup)
+    before = dict(model.named_modules(remove_duplicate=False))
+    names = _leaf_names(model)
+    tied = len(list(model.parameters())) < len(list(model.named_parameters(remove_duplicate=False)))
+    plan = _tp_plan(model)
+    whole = _with_lora(model, setup.lora) if setup.lora else model
+    wrapped = [p for p, m in model.named_modules(remove_duplicate=False) if p in before and m is not before[p]]
+    adapted = {_block(path) for path in wrapped}
+    specs, unsplit = {}, {}
+    for path in before:
+        for spec in plan:
+            if spec.matches(f"{path}.weight") and (spec.partition_type.value != "skip" or spec.grad_allreduce):
+                if _block(path) in adapted or any(path.startswith(f"{outer}.") for outer in wrapped):
+                    unsplit[_block(path)] = True
+                elif not (tied and spec.gather_output):
+                    specs[spec.patterns[0]] = {
+                        "patterns": spec.patterns,
+                        "partition_type": spec.partition_type.value,
+                        **{flag: True for flag in ("gather_output", "grad_allreduce") if getattr(spec, flag)},
+                    }
+    refusal = ""
+    if not plan:
+        refusal = (
+            "this model has no tensor-parallel plan that this DeepSpeed can follow (Llama and Qwen2 have), and a "
+            'guessed split can be wrong without an error. Use tp=1, or a config with a "partition_config".'
+        )
+    elif not any(spec["partition_type"] == "row" for spec in specs.values()):
+        refusal = (
+            "AutoTP deletes the adapters of a module that it splits, and every block here has some. "
+            "Use tp=1, or keep LoRA to the attention or to the MLP."
+        )
+    sizes = [parameter.numel() for parameter in whole.parameters()]
+    trainable = sum(parameter.numel() for parameter in whole.parameters() if parameter.requires_grad)
+    if not trainable:
+        raise SetupError(f"{setup.model_name} has no trainable parameter, so there is nothing to optimize.")
+    config = getattr(model, "config", None)
+    config = config.get_text_config() if hasattr(config, "get_text_config") else config
+    heads = {"attention": "num_attention_heads", "key-value": "num_key_value_heads"}
+    return Facts(
+        numel=sum(sizes),
+        trainable=trainable,
+        largest=max(sizes),
+        hidden_size=getattr(config, "hidden_size", None) or max(2, int(max(sizes) ** 0.5)),
+        heads={kind: count for kind, key in heads.items() if (count := getattr(config, key, None))},
+        tied=tied,
+        savable=tuple(n for n in names if not isinstance(_owner(before, n), _LINEAR) or _is_top(before, n)),
+        tp_specs=tuple(specs.values()),
+        tp_whole=tuple(unsplit),
+        tp_refusal=refusal,
+    )
+
+
+_LINEAR = (torch.nn.Linear, transformers.pytorch_utils.Conv1D)
+
+
+def _owner(modules: dict[str, torch.nn.Module], name: str) -> torch.nn.Module:
+    return next(module for path, module in modules.items() if f".{path}".endswith(f".{name}"))
+
+
+def _is_top(modules: dict[str, torch.nn.Module], name: str) -> bool:
+    """Whether it stands outside the repeated layers, whose linear maps are LoRA's targets."""
+    return not any(re.search(r"\.\d+\.", path) for path in modules if f".{path}".endswith(f".{name}"))
+
+
+def fetch_weights(setup: Setup) -> None:
+    """Download them once, before running ranks are given up for them."""
+    if not has_weights(source := setup.source):
+        return
+    huggingface_hub.utils.enable_progress_bars()
+    try:
+        hub.cached_file(source, "generation_config.json", _raise_exceptions_for_missing_entries=False)
+        for name in _WEIGHTS:
+            if found := hub.cached_file(source, name, _raise_exceptions_for_missing_entries=False):
+                if name.endswith(".json"):
+                    hub.get_checkpoint_shard_files(source, found)
+                return
+    except OSError as error:
+        raise SetupError(f"The weights of {setup.model!r} cannot be fetched: {_first_line(error)}") from None
+    raise SetupError(f"{setup.model!r} has no {' or '.join(_WEIGHTS[::2])}. For random weights, pass its config.json.")
+
+
+def check_config(config: dict) -> None:
+    """Let DeepSpeed read a user's config, as a world of one."""
+    try:
+        parsed = DeepSpeedConfig({key: value for key, value in config.items() if key != "train_batch_size"})
+    except pydantic.ValidationError as error:
+        faults = "; ".join(f"{'.'.join(map(str, e['loc']))}={e['input']!r}: {e['msg']}" for e in error.errors())
+        raise SetupError(f"DeepSpeed rejects the config's {error.title}: {faults}. Correct or delete it.") from None
+    except Exception as error:
+        raise SetupError(f"DeepSpeed rejects the config: {_first_line(error)}") from None
+    optimizers = [*DEEPSPEED_OPTIMIZERS, *(name for name in torch.optim.__all__ if name[0].isupper())]
+    for section, name, valid in (
+        ("optimizer", parsed.optimizer_name, optimizers),
+        ("scheduler", parsed.scheduler_name, [*VALID_LR_SCHEDULES, *torch.optim.lr_scheduler.__all__]),
+    ):
+        if section in config and name not in valid:
+            raise SetupError(f"The config's {section}.type is {name!r}, which is unknown. {suggest(str(name), valid)}")
+    for section in (parsed.zero_config.offload_param, parsed.zero_config.offload_optimizer):
+        if section and section.device == "nvme" and not os.access(Path(section.nvme_path or "/-"), os.W_OK):
+            raise SetupError(f"The config's nvme_path, {section.nvme_path}, is not a folder that you can write to.")

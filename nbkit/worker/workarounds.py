@@ -1,0 +1,86 @@
+"""What DeepSpeed 0.20 and PEFT 0.22 get wrong or refuse, made right for the engines that nbkit builds.
+
+tests/worker/test_workarounds.py fails when one of these is no longer needed.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
+from deepspeed.runtime.zero import GatheredParameters
+
+from ..config.setup import Setup
+
+
+@contextlib.contextmanager
+def while_building(setup: Setup, adjustments: list[str]) -> Iterator[None]:
+    if setup.stage == 3 and setup.tp > 1 and not callable(setup.model):
+        adjustments.append("tensor_parallel is hidden from transformers, which refuses to load under it at stage 3.")
+    if setup.lora and setup.dtype != "fp32":
+        adjustments.append(f"Adapters are {setup.dtype}, not PEFT's fp32: parameter offload takes only one dtype.")
+    accelerator = get_accelerator()
+    with contextlib.ExitStack() as stack:
+        if setup.dtype == "fp16" and accelerator.device_name() == "cpu" and not accelerator.is_fp16_supported():
+            stack.enter_context(mock.patch.object(accelerator, "is_fp16_supported", lambda: True))
+            adjustments.append("DeepSpeed's check for fp16 is off: this CPU lacks it, and torch emulates it, slowly.")
+        if setup.stage == 3 and setup.lora and setup.lora.trainable_token_indices and accelerator.device_name() != "cuda":
+            layer = "peft.tuners.trainable_tokens.layer.TrainableTokensLayer"
+            stack.enter_context(mock.patch(f"{layer}._collect_token_weights", _token_rows))
+            adjustments.append("PEFT reads the trainable tokens' rows without CUDA, which it demands at stage 3.")
+        yield
+
+
+def _token_rows(layer: Any, weight: Any, rows: list[int], width: int) -> Any:
+    with GatheredParameters([weight]):
+        return weight[rows].clone()
+
+
+def repair(engine: Any, setup: Setup, adjustments: list[str]) -> None:
+    """Stage 0 in 16 bits."""
+    if setup.stage != 0 or setup.dtype == "fp32":
+        return
+    if isinstance(engine.optimizer, FP16_UnfusedOptimizer):
+        _undo_dummy_step(engine.optimizer)
+        adjustments.append("The dummy optimizer step that stage 0 takes at start-up in 16 bits is undone.")
+        if setup.tp > 1:
+            _mark_split_gradients(engine.optimizer)
+            adjustments.append("Gradients are marked as split by TP, or stage 0 clips by one rank's norm.")
+    if setup.dtype == "fp16" and hasattr(engine, "_backward_prologue"):
+        _scale_loss(engine)
+        adjustments.append("backward() scales the loss: stage 0 unscales fp16 gradients that it never scaled.")
+
+
+def _pairs(optimizer: Any) -> Iterator[tuple[Any, Any]]:
+    for weights, masters in zip(optimizer.fp16_groups, optimizer.fp32_groups, strict=True):
+        yield from zip(weights, masters, strict=True)
+
+
+def _undo_dummy_step(optimizer: Any) -> None:
+    optimizer.optimizer.state.clear()
+    for weight, master in _pairs(optimizer):
+        master.data.copy_(weight.data)  # weight decay has moved it
+
+
+def _mark_split_gradients(optimizer: Any) -> None:
+    step = optimizer.step
+
+    def marked_step(*args: Any, **kwargs: Any) -> Any:
+        for weight, _ in _pairs(optimizer):
+            if weight.grad is not None:  # the norm looks for the mark here, and AutoTP put it on the weight
+                weight.grad.tensor_model_parallel = getattr(weight, "tensor_model_parallel", False)
+        return step(*args, **kwargs)
+
+    optimizer.step = marked_step
+
+
+def _scale_loss(engine: Any) -> None:
+    backward = engine.backward
+
+    def scaled_backward(loss: Any, *args: Any, **kwargs: Any) -> Any:
+        scale = engine.optimizer.loss_scale_config.cur_scale
+        return backward(loss.float() * scale, *args, **kwargs) / scale
+
+    engine.backward = scaled_backward
