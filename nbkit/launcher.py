@@ -59,6 +59,8 @@ class Request:
             if setup:
                 self._check_setup(setup)
         except RankError as error:
+            if not error.ranks:  # the parent's fault, not the model's
+                raise
             raise SetupError(f"The model cannot be built. It failed {error}") from None
         finally:
             if self._scout:
@@ -126,5 +128,5 @@ class Request:
         except BaseException:
             group.stop()
             raise
-        pool.keep_spares(self.placement.size)  # only now, so that they do not compete with the build for cores
+        pool.keep_spares_soon(self.placement.size)
         return Started(group, versions, adjustments)

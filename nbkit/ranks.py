@@ -136,7 +136,11 @@ class Ranks:
                 error.add(f"ZeRO-3's 'id': {ds_id} is {name}.")
 
     def run(
-        self, code_or_function: str | Callable, *args: Any, on: int | Sequence[int] | None = None, timeout: float | None = None
+        self,
+        code_or_function: str | Callable,
+        *args: Any,
+        on: int | Sequence[int] | None = None,
+        timeout: float | None = None,
     ) -> list[Any]:
         """Run code or call a function on every rank, or on those in `on`. Returns a list, one value a rank.
 
@@ -204,12 +208,15 @@ class Ranks:
             raise SetupError("train needs a setup, and these ranks are bare. Launch with one, or `switch(model=...)`.")
         if data is not None and (isinstance(data, str | dict) or not hasattr(data, "__getitem__") or not len(data)):
             raise SetupError("data should be a list or a Dataset with at least one example.")
-        rows, tokenizer = [], setup.source if isinstance(setup.model, str) else None
+        rows: list[tuple] = []
+        tokenizer = setup.source if isinstance(setup.model, str) else None
         with self._live() as group, StatusLine() as bar:
             for done in range(steps):
                 spent = sum(row[-1] for row in rows)
                 bar.show(tqdm.format_meter(done, steps, spent, unit="step", ncols=80))
-                losses, norms, seconds = zip(*ask(group, "train:step", self._deal(data), tokenizer, setup.tp), strict=True)
+                losses, norms, seconds = zip(
+                    *ask(group, "train:step", self._deal(data), tokenizer, setup.tp), strict=True
+                )
                 self._steps += 1
                 rows.append((self._steps, sum(losses) / len(losses), norms[0], max(seconds)))
         return pd.DataFrame(rows, columns=["step", "loss", "grad_norm", "seconds"])

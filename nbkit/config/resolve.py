@@ -38,7 +38,9 @@ def check_tp(setup: Setup, world_size: int, facts: Facts | None = None) -> None:
 
 
 def _own_tp_rules(setup: Setup) -> bool:
-    return not setup.lora and bool({"partition_config", "preset_model"} & setup._config.get("tensor_parallel", {}).keys())
+    return not setup.lora and bool(
+        {"partition_config", "preset_model"} & setup._config.get("tensor_parallel", {}).keys()
+    )
 
 
 class Resolved:
@@ -198,4 +200,6 @@ class Resolved:
         if not on_gpu and (quantized := [key for key in zero if key.startswith("zero_quantized") and zero[key]]):
             raise SetupError(f"ZeRO++'s {', '.join(quantized)} need CUDA kernels. Use GPUs, or set them to false.")
         if isinstance(group := zero.get("zero_hpz_partition_size"), int) and group > 1 and world_size % group:
-            raise SetupError(f"zero_hpz_partition_size={group} does not divide world_size={world_size}; 1 turns it off.")
+            raise SetupError(
+                f"zero_hpz_partition_size={group} does not divide world_size={world_size}; 1 turns it off."
+            )

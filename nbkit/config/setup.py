@@ -130,7 +130,9 @@ class Setup:
     def _check_kinds(self) -> None:
         if hasattr(self.model, "named_parameters"):
             raise SetupError("Each rank builds its own model: pass a function that returns it, not the module.")
-        if not (callable(self.model) or hasattr(self.model, "model_type") or (isinstance(self.model, str) and self.model)):
+        if not (
+            callable(self.model) or hasattr(self.model, "model_type") or (isinstance(self.model, str) and self.model)
+        ):
             raise SetupError(f"model={self.model!r} is not valid. {MODELS}")
         if not isinstance(self.lora, Lora | None):
             raise SetupError(f"lora should be an nbkit.Lora or None, not a {type(self.lora).__name__}.")
@@ -213,7 +215,9 @@ def _switches_in(config: dict) -> dict[str, Any]:
     fp16 = read("fp16", "enabled", bool, False)
     if bf16 and fp16:
         raise SetupError('The DeepSpeed config enables both fp16 and bf16. Set one of them to false or "auto".')
-    optimizer, parameters = (offload_device(config.get("zero_optimization", {}), what) != "none" for what in OFFLOAD_KEYS)
+    optimizer, parameters = (
+        offload_device(config.get("zero_optimization", {}), what) != "none" for what in OFFLOAD_KEYS
+    )
     return {
         "stage": read("zero_optimization", "stage", Stage, 3),
         "offload": _OFFLOADS[optimizer, parameters],

@@ -1,12 +1,14 @@
 """Inside a rank: become an ipyparallel engine, join the process group and answer requests."""
 
 import ast
+import contextlib
 import datetime
 import importlib
 import os
 import pickle
 import pkgutil
 import sys
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -99,8 +101,13 @@ def join(environ: dict[str, str], cwd: str, path: list[str], store: str, backend
     sys.argv[:] = [""]
     sys.modules["__main__"] = pickling.MAIN
     importlib.invalidate_caches()
+    warnings.formatwarning = frames.format_warning
     torch.set_num_threads(int(environ["OMP_NUM_THREADS"]))
-    if gpu is not None:
+    if gpu is None:
+        # gloo's socket thread spins on a lock whose holder it has just preempted. Batch threads do not preempt.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    else:
         torch.cuda.set_device(gpu)
     rank, world_size = int(environ["RANK"]), int(environ["WORLD_SIZE"])
     dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = FOREVER

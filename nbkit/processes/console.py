@@ -1,6 +1,8 @@
 """Show the ranks' output in the notebook: live, labelled by rank, and once where ranks agree."""
 
+import math
 import sys
+import threading
 import time
 from collections import deque
 from collections.abc import Collection
@@ -16,7 +18,8 @@ class StatusLine:
     """One line that is overwritten in place, and gone at the end. Quick work never shows it."""
 
     def __init__(self, delay: float = 1.0) -> None:
-        self._from = time.monotonic() + delay
+        # What a widget's thread prints would land in whichever cell runs.
+        self._from = time.monotonic() + delay if threading.current_thread() is threading.main_thread() else math.inf
         self._shown = ""
 
     def show(self, text: str) -> None:
@@ -73,7 +76,11 @@ class Console(StatusLine):
             for rank in alike:
                 self._items[rank].popleft()
             self._emit(f"[{name_ranks(alike)}]", item.content)
-        bars = [f"[rank {rank}] {bar}" for (rank, _), text in sorted(self._unfinished.items()) if (bar := _overwritten(text).strip())]
+        bars = [
+            f"[rank {rank}] {bar}"
+            for (rank, _), text in sorted(self._unfinished.items())
+            if (bar := _overwritten(text).strip())
+        ]
         self.show(status or (bars[0][:200] if bars else ""))
 
     def _comes_later(self, rank: int) -> bool:

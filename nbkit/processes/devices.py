@@ -62,6 +62,7 @@ class Placement:
             **os.environ,
             **self._fixed(),
             **_LOOPBACK,
+            "PATH": os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)]),  # ninja builds ops
             **({"CUDA_VISIBLE_DEVICES": ",".join(self.gpus)} if self.gpus else {}),
             "RANK": str(rank),
             "LOCAL_RANK": str(rank if gpu is None else gpu),  # DeepSpeed and accelerate pass it to set_device

@@ -23,6 +23,10 @@ def _short(filename: str) -> str:
     return filename.removeprefix(max(roots, key=len, default=""))
 
 
+def format_warning(message: object, category: type, filename: str, lineno: int, line: str | None = None) -> str:
+    return f"{_short(filename)}:{lineno}: {category.__name__}: {message}\n"
+
+
 def users_line(frame: FrameType) -> str:
     """The innermost line of the user's own code; failing that, of the model's or of ours."""
     stack = traceback.extract_stack(frame)

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 IDLE_SECONDS = 900.0  # after this long with no launch, spares end; so does the parent, if it has no ranks
 REGISTER_SECONDS = 90
+SPARES_AFTER = 0.25
 # Libraries read these at import, so a change needs another parent.
 _READ_AT_IMPORT = ("HF_", "TRANSFORMERS_", "DS_", "TORCH_", "PYTORCH_", "PYTHON", "LD_", "XDG_CACHE_HOME", "HOME")
 _pools: dict[tuple, "Pool"] = {}
@@ -125,6 +126,12 @@ class Pool:
                 self._spares.append(ident := next(self._idents))
                 self._running.add(ident)
                 self._order("fork", ident, 0)
+
+    def keep_spares_soon(self, count: int) -> None:
+        """After a pause, so that they do not compete for cores with what follows a launch."""
+        timer = threading.Timer(SPARES_AFTER, self.keep_spares, [count])
+        timer.daemon = True
+        timer.start()
 
     def take(self, count: int) -> list[int]:
         """The ids of `count` fresh, registered engines."""

@@ -16,7 +16,9 @@ from .shares import Share, optimizer_shares, stored_share
 
 
 def is_readable(thing: Any) -> bool:
-    return isinstance(thing, torch.nn.Module) or isinstance(vars(thing).get("model_wrapped") if hasattr(thing, "__dict__") else None, torch.nn.Module)
+    return isinstance(thing, torch.nn.Module) or isinstance(
+        vars(thing).get("model_wrapped") if hasattr(thing, "__dict__") else None, torch.nn.Module
+    )
 
 
 def _module_of(engine: Any) -> torch.nn.Module | None:

@@ -66,7 +66,9 @@ def _stage3(zero: Any) -> Iterator[tuple[Any, Share]]:
             yield parameter, share
 
 
-def _cut(parameters: list, offsets: list[int], group: Any, optimizer: Any, flat: Any) -> Iterator[tuple[Any, Share, int]]:
+def _cut(
+    parameters: list, offsets: list[int], group: Any, optimizer: Any, flat: Any
+) -> Iterator[tuple[Any, Share, int]]:
     """Stages 1 and 2 lay a group's parameters end to end and give each rank an equal piece, `flat`."""
     low = flat.numel() * dist.get_rank(group)
     for parameter, offset in zip(parameters, offsets, strict=False):
@@ -78,10 +80,15 @@ def _cut(parameters: list, offsets: list[int], group: Any, optimizer: Any, flat:
 def _stage1_and_2(zero: Any) -> Iterator[tuple[Any, Share]]:
     # `_hp_mapping` would be shorter, but it ignores the order that `round_robin_gradients` gives.
     for i, parameters in enumerate(zero.round_robin_bit16_groups):
-        offsets = zero.round_robin_bit16_offsets[i] if hasattr(zero, "round_robin_bit16_offsets") else _offsets(parameters)
+        offsets = (
+            zero.round_robin_bit16_offsets[i] if hasattr(zero, "round_robin_bit16_offsets") else _offsets(parameters)
+        )
         averaged = [g for g in zero.averaged_gradients.get(i) or () if not getattr(g, "_zero_padding", False)]
         owned = list(map(id, zero.params_in_partition[i]))
-        lists = [dict(zip(owned, held, strict=False)) for held in (getattr(zero, "all_grad_tensors", {}).get(i) or (), averaged)]
+        lists = [
+            dict(zip(owned, held, strict=False))
+            for held in (getattr(zero, "all_grad_tensors", {}).get(i) or (), averaged)
+        ]
         accumulated = getattr(zero, "accumulated_grads_in_cpu", None)
         on_host = accumulated[i] if isinstance(accumulated, list) else None
         flat = zero.single_partition_of_fp32_groups[i]
@@ -108,7 +115,9 @@ def _fused(wrapper: Any) -> Iterator[tuple[Any, Share]]:
 
 
 def _unfused(wrapper: Any) -> Iterator[tuple[Any, Share]]:
-    for parameter, master in zip(*map(itertools.chain.from_iterable, (wrapper.fp16_groups, wrapper.fp32_groups)), strict=True):
+    for parameter, master in zip(
+        *map(itertools.chain.from_iterable, (wrapper.fp16_groups, wrapper.fp32_groups)), strict=True
+    ):
         yield parameter, _with_state(stored_share(parameter), wrapper.optimizer, master, 0)
 
 

@@ -1,25 +1,31 @@
 """Prepare the warm parent, and then each rank."""
 
+import contextlib
 import ctypes
 import functools
 import importlib
 import logging
+import os
 import sys
+import warnings
 from typing import Any
 
 from ..processes.pickling import NAMESPACE
 
-_PRELOAD = (
+_WORKER = ("build", "inspection", "survey", "train")
+# What every build would import late. Only speed depends on these, and a pinned release lacks some.
+_LATE = (
+    "deepspeed.comm.mori",
+    "deepspeed.runtime.determinism",
+    "deepspeed.runtime.quantization.config",
+    "deepspeed.runtime.superoffload.superoffload_stage3",
     "deepspeed.runtime.zero.muon.muon_optimizer",
-    "transformers.integrations.deepspeed",
-    "transformers.models.llama.modeling_llama",
-    "transformers.models.qwen2.modeling_qwen2",
-    "peft",
-    "nbkit.worker.build",
-    "nbkit.worker.inspection",
-    "nbkit.worker.survey",
-    "nbkit.worker.train",
+    "deepspeed.module_inject.auto_ep_config",
+    "peft.utils.transformers_weight_conversion",
+    "torch._subclasses.schema_check_mode",
+    "transformers.trainer_utils",
 )
+_LATE_ON_CPU = ("deepspeed.module_inject.auto_ep_layer",)  # it defines Triton kernels, which may touch CUDA
 
 
 def _cuda_initialised() -> bool:
@@ -39,10 +45,29 @@ def preload() -> bool:
     deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
     deepspeed.utils.logger.setLevel(logging.WARNING)
     transformers.logging.disable_progress_bar()
-    for module in _PRELOAD:
-        importlib.import_module(module)
+    for module in _WORKER:
+        importlib.import_module(f"nbkit.worker.{module}")
+    _rehearse()
+    # DeepSpeed's calls, not the user's.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     _record_engines(deepspeed.DeepSpeedEngine)
+    _announce_compiling(deepspeed.ops.op_builder.builder.OpBuilder)
     return not _cuda_initialised()
+
+
+def _rehearse() -> None:
+    """Fill the libraries' caches once, rather than on every rank."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    for module in _LATE + _LATE_ON_CPU * (os.environ["DS_ACCELERATOR"] == "cpu"):
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
+    for family in ("llama", "qwen2"):
+        get_checkpoint_conversion_mapping(family)  # compiles a thousand patterns
+        with torch.device("meta"):
+            AutoModelForCausalLM.from_config(AutoConfig.for_model(family, num_hidden_layers=1))
 
 
 def _record_engines(engine_class: Any) -> None:
@@ -54,6 +79,17 @@ def _record_engines(engine_class: Any) -> None:
         construct(self, *args, **kwargs)
 
     engine_class.__init__ = __init__
+
+
+def _announce_compiling(builder_class: Any) -> None:
+    load = builder_class.jit_load
+
+    @functools.wraps(load)
+    def jit_load(self: Any, *args: Any, **kwargs: Any) -> Any:
+        print(f"Compiling DeepSpeed's {self.name} op, which takes minutes the first time.", flush=True)
+        return load(self, *args, **kwargs)
+
+    builder_class.jit_load = jit_load
 
 
 def connect() -> dict[str, str]:

@@ -44,7 +44,9 @@ def _skeleton(setup: Setup) -> torch.nn.Module:
     except Exception as error:
         raise SetupError(f"The model {setup.model!r} cannot be loaded: {_first_line(error)}\n{MODELS}") from None
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise SetupError(f"{setup.model_name} is a {config.model_type}, not a causal LM. Pass a function that builds it.")
+        raise SetupError(
+            f"{setup.model_name} is a {config.model_type}, not a causal LM. Pass a function that builds it."
+        )
     with torch.device("meta"):
         return transformers.AutoModelForCausalLM.from_config(config)
 
@@ -52,7 +54,9 @@ def _skeleton(setup: Setup) -> torch.nn.Module:
 def _leaf_names(model: torch.nn.Module) -> list[str]:
     """The modules that own parameters, by the shortest names that PEFT matches them with."""
     paths = [name.rpartition(".")[0] for name, _ in model.named_parameters(remove_duplicate=False)]
-    return list(dict.fromkeys(path if path.rpartition(".")[2].isdigit() else path.rpartition(".")[2] for path in paths if path))
+    return list(
+        dict.fromkeys(path if path.rpartition(".")[2].isdigit() else path.rpartition(".")[2] for path in paths if path)
+    )
 
 
 def _with_lora(model: torch.nn.Module, lora: Lora) -> torch.nn.Module:
@@ -133,7 +137,7 @@ def survey(setup: Setup) -> Facts:
     if not trainable:
         raise SetupError(f"{setup.model_name} has no trainable parameter, so there is nothing to optimize.")
     config = getattr(model, "config", None)
-    config = config.get_text_config() if hasattr(config, "get_text_config") else config
+    config = getattr(config, "get_text_config", lambda: config)()
     heads = {"attention": "num_attention_heads", "key-value": "num_key_value_heads"}
     return Facts(
         numel=sum(sizes),

@@ -48,7 +48,9 @@ def _collate(examples: list, source: str | None) -> dict[str, torch.Tensor]:
     }
     pad = functools.partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
     # Padding is on the right, where a causal model does not look, so it needs no mask.
-    batch = {key: pad([torch.as_tensor(v) for v in values], padding_value=fill) for key, (values, fill) in columns.items()}
+    batch = {
+        key: pad([torch.as_tensor(v) for v in values], padding_value=fill) for key, (values, fill) in columns.items()
+    }
     if "attention_mask" in rows[0]:
         batch["attention_mask"] = pad([torch.as_tensor(row["attention_mask"]) for row in rows])
         if "labels" not in rows[0]:
@@ -70,13 +72,18 @@ def step(examples: list[list[list]] | None, source: str | None, tp: int) -> tupl
         # Every rank collates every batch, so that all of them fail alike on a bad example.
         batches = [[_collate(rows, source) for rows in micro][NAMESPACE["rank"] // tp] for micro in examples]
     elif NAMESPACE["batch"] is None:
-        raise SetupError("No batch can be guessed for this model. Pass data: a list of dicts of its forward's arguments.")
+        raise SetupError(
+            "No batch can be guessed for this model. Pass data: a list of dicts of its forward's arguments."
+        )
     else:
         batches = [NAMESPACE["batch"]] * engine.gradient_accumulation_steps()
     dtype = engine.get_data_types()[0]
     start, losses, norm = time.perf_counter(), [], None
     for batch in batches:
-        inputs = {k: v.to(device, dtype if v.is_floating_point() else None) if torch.is_tensor(v) else v for k, v in batch.items()}
+        inputs = {
+            k: v.to(device, dtype if v.is_floating_point() else None) if torch.is_tensor(v) else v
+            for k, v in batch.items()
+        }
         loss = _loss(engine(**inputs))
         engine.backward(loss)
         losses.append(loss.detach().float())

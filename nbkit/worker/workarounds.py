@@ -26,7 +26,12 @@ def while_building(setup: Setup, adjustments: list[str]) -> Iterator[None]:
         if setup.dtype == "fp16" and accelerator.device_name() == "cpu" and not accelerator.is_fp16_supported():
             stack.enter_context(mock.patch.object(accelerator, "is_fp16_supported", lambda: True))
             adjustments.append("DeepSpeed's check for fp16 is off: this CPU lacks it, and torch emulates it, slowly.")
-        if setup.stage == 3 and setup.lora and setup.lora.trainable_token_indices and accelerator.device_name() != "cuda":
+        if (
+            setup.stage == 3
+            and setup.lora
+            and setup.lora.trainable_token_indices
+            and accelerator.device_name() != "cuda"
+        ):
             layer = "peft.tuners.trainable_tokens.layer.TrainableTokensLayer"
             stack.enter_context(mock.patch(f"{layer}._collect_token_weights", _token_rows))
             adjustments.append("PEFT reads the trainable tokens' rows without CUDA, which it demands at stage 3.")

@@ -1,0 +1,6 @@
+"""Pictures of nbkit's DataFrames. Each returns a matplotlib `Figure`."""
+
+from .views.memory import memory
+from .views.partitions import partitions
+
+__all__ = ["memory", "partitions"]

@@ -1,0 +1,64 @@
+"""The partition table, and the change between two of them, as bounded HTML."""
+
+from html import escape
+
+import pandas as pd
+
+from .style import KINDS, format_bytes
+from .summary import bullets
+
+MAX_ROWS = 100
+_SHOWN = ["parameter", "global_rank", "full_shape", "tp_shape", "local_shape", "shard_start", "shard_numel", "status"]
+
+
+def _html(frame: pd.DataFrame) -> str:
+    # JupyterLab styles a table only inside this class.
+    table = frame.astype(object).fillna("").to_html(index=False, border=0)
+    return f'<div class="jp-RenderedHTMLCommon" style="overflow:auto;max-height:380px;white-space:nowrap">{table}</div>'
+
+
+def rows_html(table: pd.DataFrame, text: str = "", rank: int | None = None, limit: int = MAX_ROWS) -> str:
+    """The rows whose name, aliases or status contain every word of `text`."""
+    rows = table if rank is None else table[table.global_rank == rank]
+    searched = (
+        rows.parameter + " " + rows.aliases.map(" ".join).astype(str) + " " + rows.status.fillna("")
+    ).str.lower()
+    for word in text.lower().split():
+        rows = rows[searched[rows.index].str.contains(word, regex=False)]
+    shown = rows[[*_SHOWN, "trainable", *KINDS]].head(limit)
+    if rows.tp_dim.isna().all():
+        shown = shown.drop(columns="tp_shape")
+    return f"<div>{len(shown):,} of {len(rows):,} rows</div>{_html(shown)}"
+
+
+def change_html(before: pd.DataFrame | None, after: pd.DataFrame) -> str:
+    if before is None:
+        return "Change a switch to compare two setups."
+    old, new = (table.groupby("global_rank")[list(KINDS)].sum() for table in (before, after))
+    old, new = (held.loc[held.sum(axis=1).idxmax()] for held in (old, new))
+    memory = pd.DataFrame(
+        {
+            "on the fullest rank": [name for name, _, _ in KINDS.values()],
+            "before": old.map(format_bytes).to_numpy(),
+            "now": new.map(format_bytes).to_numpy(),
+            "change": [f"{(b - a) / a:+.0%}" if a else "new" if b else "" for a, b in zip(old, new, strict=True)],
+        }
+    )
+    columns = ["global_rank", "tp_shape", "local_shape", "shard_start", "shard_numel", "trainable"]
+    was, now = (_layouts(table, columns) for table in (before, after))
+    changes = {
+        "Parameters that are new": [name for name in now if name not in was],
+        "Parameters that are gone": [name for name in was if name not in now],
+        "Parameters that are laid out differently": [name for name in now if was.get(name, now[name]) != now[name]],
+    }
+    heading = f"<div>{escape(before.setup.iloc[0])} → <b>{escape(after.setup.iloc[0])}</b></div>"
+    return heading + _html(memory) + "".join(bullets(title, names) for title, names in changes.items())
+
+
+def _layouts(table: pd.DataFrame, columns: list[str]) -> dict[str, list]:
+    """By the name that a parameter has with or without PEFT's wrappers."""
+    layouts: dict[str, list] = {}
+    for name, *layout in table[["parameter", *columns]].itertuples(index=False):
+        name = name.removeprefix("base_model.model.").replace(".base_layer.", ".").replace(".original_module.", ".")
+        layouts.setdefault(name, []).append(layout)
+    return layouts

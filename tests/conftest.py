@@ -1,0 +1,53 @@
+import os
+import time
+
+import pytest
+from hypothesis import settings
+
+import nbkit
+from nbkit.processes.devices import visible_gpus
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+os.environ.setdefault("NBKIT_DEVICE", "cpu")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not visible_gpus():
+            item.add_marker(pytest.mark.skip(reason="torch sees no GPU"))
+
+
+@pytest.fixture
+def launch():
+    """`nbkit.launch`, with the ranks closed after the test."""
+    opened = []
+
+    def launch(*args, **kwargs):
+        opened.append(nbkit.launch(*args, **kwargs))
+        return opened[-1]
+
+    yield launch
+    for ranks in opened:
+        ranks.close()
+
+
+@pytest.fixture
+def ranks(launch):
+    return launch(nbkit.Setup("tiny-qwen2"))
+
+
+@pytest.fixture
+def bare(launch):
+    return launch()
+
+
+@pytest.fixture
+def eventually():
+    def eventually(condition, seconds=15):
+        deadline = time.monotonic() + seconds
+        while not (result := condition()) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return result
+
+    return eventually

@@ -1,0 +1,174 @@
+"""Whatever goes wrong on ranks ends in an explanation, and never in a hang or a wrong number."""
+
+import os
+import signal
+import threading
+
+import pytest
+
+from nbkit import RankError, Setup, StuckError
+
+STEP = "engine.backward(engine(**batch).loss); engine.step()"
+SUM = "t = torch.tensor([10.0 + rank], device=device); dist.all_reduce(t); t.item()"
+SLOW = pytest.mark.slow
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def ranks(request, launch):
+    ranks = launch(Setup("tiny-qwen2"), device=request.param)
+    ranks.run("import os, time; t = torch.ones(2, device=device)")
+    return ranks
+
+
+def assert_stopped_but_readable(ranks):
+    with pytest.raises(RankError, match=r"restart\(\)"):
+        ranks.run(SUM)
+    assert len(ranks.partitions()) == 27 * 2
+    assert ranks.restart().run(SUM) == [21, 21]
+
+
+def test_one_rank_raises_while_the_other_waits(ranks):
+    with pytest.raises(RankError) as caught:
+        ranks.run("if rank:\n    1 / 0\ndist.all_reduce(t)", timeout=30)
+    assert type(caught.value) is RankError and caught.value.ranks == [1]
+    assert "on rank 1:\nTraceback" in str(caught.value) and "ZeroDivisionError" in str(caught.value)
+    assert "rank 0 waits in all_reduce of 2 float" in str(caught.value)
+    assert_stopped_but_readable(ranks)
+
+
+def test_one_rank_raises_in_step(ranks):
+    with pytest.raises(RankError, match="ZeroDivisionError") as caught:
+        ranks.run("1 / rank")
+    assert caught.value.ranks == [0]
+    assert ranks.run(SUM) == [21, 21]
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"),
+    [
+        ("rank or dist.all_reduce(t)", r"rank 0 waits in all_reduce.*line 1: rank or dist.*\n  rank 1 finished"),
+        pytest.param("rank or dist.all_reduce(t, async_op=True)", "all_reduce", marks=SLOW),
+        pytest.param("rank or dist.all_reduce(t[:0])", "all_reduce of 0", marks=SLOW),
+        pytest.param(f"if rank == 0: {STEP}", "rank 0 waits in .*engine.backward", marks=SLOW),
+        pytest.param("rank or dist.recv(t, 1)", "rank 0 waits in recv", marks=SLOW),
+        pytest.param("rank or dist.new_group()", "rank 0 waits in new_group", marks=SLOW),
+        pytest.param("dist.broadcast(t, 1) if rank else dist.all_reduce(t)", "rank 1 .* broadcast", marks=SLOW),
+        pytest.param("g = dist.new_group(); dist.barrier(g if rank else None)", "rank 1 waits in", marks=SLOW),
+        pytest.param("dist.all_reduce(t.int() if rank else t)", r"(?s)2 float.*2 int", marks=SLOW),
+    ],
+)
+def test_stuck(ranks, cell, message):
+    with pytest.raises(StuckError, match=message):
+        ranks.run(cell, timeout=30)
+    assert_stopped_but_readable(ranks)
+
+
+@SLOW
+@pytest.mark.parametrize("call", ["dist.barrier()", "dist.new_group()", "dist.recv(torch.ones(1), 2)"])
+def test_two_of_three_ranks_are_stuck(launch, call):
+    with pytest.raises(StuckError) as caught:
+        launch(world_size=3).run(call, on=[0, 1], timeout=30)
+    assert caught.value.ranks == [0, 1]
+
+
+@SLOW
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "time.sleep(3 * rank); dist.all_reduce(t)",
+        "sum(range(10**8 * rank)); dist.all_reduce(t)",  # holds the GIL
+        "dist.all_reduce(torch.ones(2**27, device=device))",
+        "time.sleep(3 * rank); dist.send(t, 0) if rank else dist.recv(t, 1)",
+        "time.sleep(3 * rank); dist.new_group()",
+        "g = dist.new_group([0]); rank or dist.barrier(g)",
+        f"for _ in range(20): {STEP}",
+    ],
+)
+def test_honest_cells_finish(ranks, cell):
+    ranks.run(cell)
+    assert ranks.run(SUM) == [21, 21]
+
+
+@SLOW
+def test_a_wait_that_cannot_be_proved_stuck_gets_a_live_line(bare, capsys):
+    with pytest.raises(RankError, match=r"timeout of 6.* ran out"):
+        bare.run("dist.recv(torch.ones(1), 1 - rank)", timeout=6)
+    assert "rank 0 waits in recv at <cell 1>, line 1" in capsys.readouterr().out
+
+
+@SLOW
+def test_a_stopped_process_gets_a_live_line_and_may_go_on(bare, capsys):
+    pid = bare.run("import os; os.getpid()")[1]
+    os.kill(pid, signal.SIGSTOP)
+    threading.Timer(5, os.kill, [pid, signal.SIGCONT]).start()
+    assert bare.run(SUM) == [21, 21]
+    assert "rank 1 is running, or does not answer" in capsys.readouterr().out
+
+
+def interrupted(ranks, cell):
+    threading.Timer(1, signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        ranks.run(cell)
+
+
+@SLOW
+def test_an_interrupt_in_python_keeps_the_ranks(ranks):
+    interrupted(ranks, "mine = rank; time.sleep(99)")
+    assert ranks.run("mine") == [0, 1]
+
+
+@SLOW
+def test_an_interrupt_in_a_collective_stops_them(ranks):
+    interrupted(ranks, "time.sleep(99 * rank); dist.all_reduce(t)")
+    assert_stopped_but_readable(ranks)
+
+
+@pytest.mark.parametrize(
+    ("death", "message"),
+    [
+        ("os.kill(os.getpid(), 9)", "rank 1 was killed by SIGKILL.*memory"),
+        pytest.param("__import__('ctypes').string_at(0)", r"(?s)rank 1 was killed by SIGSEGV.*string_at", marks=SLOW),
+        pytest.param("os._exit(3)", "rank 1 exited with status 3", marks=SLOW),
+    ],
+)
+def test_a_rank_dies(ranks, death, message):
+    with pytest.raises(RankError, match=message) as caught:
+        ranks.run(f"{death} if rank else dist.all_reduce(t)", timeout=30)
+    assert caught.value.ranks == [1]
+    with pytest.warns(UserWarning, match="lacks rank 1"):
+        assert set(ranks.partitions().global_rank) == {0}
+    assert ranks.restart().run(SUM) == [21, 21]
+
+
+def test_exit_is_an_error_like_any_other(bare):
+    with pytest.raises(RankError, match="SystemExit: 2"):
+        bare.run("raise SystemExit(2)")
+    assert bare.run("rank") == [0, 1]
+
+
+@SLOW
+def test_a_million_lines_are_bounded(bare, capsys):
+    bare.run("for i in range(10**6): print(rank, i)")
+    output = capsys.readouterr().out
+    assert len(output) < 10**6
+    assert "[rank 1] 1 0\n" in output and "[rank 1] 1 999999\n" in output and "left out" in output
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"), [("bytes(600 * 2**20)", "limit of 512 MiB"), ("(x for x in ())", "generator cannot be sent")]
+)
+def test_a_value_that_cannot_come_back(bare, cell, message):
+    with pytest.raises(RankError, match=message):
+        bare.run(cell)
+    assert bare.run("rank") == [0, 1]
+
+
+@SLOW
+def test_a_stale_build_lock_is_named(launch, monkeypatch, tmp_path, capsys):
+    ranks = launch()
+    (lock := tmp_path / "cpu_adam" / "lock").parent.mkdir()
+    lock.touch()
+    ranks.run(f"import os; os.environ['TORCH_EXTENSIONS_DIR'] = {str(tmp_path)!r}")
+    with pytest.raises(RankError, match=f"No process holds the build lock {lock}"):
+        ranks.run("deepspeed.ops.adam.DeepSpeedCPUAdam([torch.ones(1)])", timeout=60)
+    assert "Compiling DeepSpeed's cpu_adam op" in capsys.readouterr().out

@@ -1,0 +1,171 @@
+"""Across the switches, the table agrees with the ranks' buffers, and the ranks with one plain process."""
+
+import pytest
+import reference
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import nbkit
+from nbkit import Lora, Setup
+
+BYTES = ["param_bytes", "grad_bytes", "optimizer_bytes"]
+HEAD, BOTH = Lora(modules_to_save=["lm_head"]), Lora(modules_to_save=["embed_tokens", "lm_head"])
+TOKENS = Lora(trainable_token_indices=list(range(0, 512, 3)))
+ROUND_ROBIN = {"zero_optimization": {"round_robin_gradients": True, "reduce_bucket_size": 5000}}
+FP32_GRADIENTS = {"data_types": {"grad_accum_dtype": "fp32"}, "zero_optimization": {"reduce_bucket_size": 5000}}
+QUICK = [
+    (2, {"stage": 0}),
+    (3, {"stage": 1}),
+    (3, {"stage": 2, "deepspeed": ROUND_ROBIN}),
+    (3, {"stage": 3, "model": "tied"}),
+    (4, {"stage": 3, "tp": 2, "lora": HEAD}),
+]
+SLOW = [
+    (1, {"stage": 0, "lora": Lora()}),
+    (1, {"stage": 2}),
+    (1, {"stage": 3}),
+    (5, {"stage": 3, "lora": BOTH}),
+    (7, {"stage": 1, "lora": Lora(r=1)}),
+    (8, {"stage": 3, "tp": 4}),
+    (6, {"stage": 2, "tp": 2, "deepspeed": ROUND_ROBIN}),
+    (2, {"stage": 1, "offload": "optimizer", "deepspeed": ROUND_ROBIN}),
+    (3, {"stage": 2, "offload": "optimizer", "lora": BOTH}),
+    (2, {"stage": 2, "model": "tied", "lora": Lora(modules_to_save=["norm", "input_layernorm"])}),
+    (3, {"stage": 3, "offload": "optimizer"}),
+    (3, {"stage": 3, "offload": "parameters", "lora": HEAD}),
+    (2, {"stage": 3, "offload": "both", "model": "tied", "lora": HEAD}),
+    (2, {"stage": 3, "model": "tied", "lora": Lora(modules_to_save=["embed_tokens"], ensure_weight_tying=True)}),
+    (2, {"stage": 2, "lora": TOKENS}),
+    (2, {"stage": 3, "model": "tied", "lora": TOKENS}),
+    (4, {"stage": 0, "tp": 4}),
+    (4, {"stage": 1, "tp": 2, "model": "tiny-llama", "lora": Lora(target_modules=["up_proj"])}),
+    (2, {"stage": 2, "tp": 2, "model": "tied"}),
+    (2, {"stage": 0, "tp": 2, "model": "tied", "lora": BOTH}),
+    (4, {"stage": 3, "tp": 2, "model": "tied", "offload": "both"}),
+    (2, {"stage": 3, "tp": 2, "lora": Lora()}),
+    (4, {"stage": 2, "tp": 2, "offload": "optimizer", "lora": Lora()}),
+    *((2, {"stage": stage, "dtype": dtype}) for stage in range(4) for dtype in ("bf16", "fp16")),
+    (2, {"stage": 0, "tp": 2, "dtype": "bf16"}),
+    (2, {"stage": 0, "tp": 2, "dtype": "fp16"}),
+    (4, {"stage": 3, "tp": 2, "dtype": "bf16"}),
+    (2, {"stage": 1, "dtype": "bf16", "deepspeed": FP32_GRADIENTS}),
+    (2, {"stage": 2, "dtype": "bf16", "deepspeed": FP32_GRADIENTS}),
+    (2, {"stage": 3, "dtype": "bf16", "offload": "both", "lora": HEAD}),
+    (3, {"stage": 2, "dtype": "fp16", "offload": "optimizer", "lora": HEAD}),
+]
+
+
+def case(world_size, changes, *marks):
+    parts = [f"{key}={'own' if key == 'deepspeed' else value}" for key, value in changes.items()]
+    return pytest.param(world_size, changes, marks=marks, id=" ".join([f"world={world_size}", *parts]))
+
+
+@pytest.fixture(scope="module")
+def tied(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tied")
+    torch.manual_seed(5)
+    config = AutoConfig.from_pretrained(nbkit.tiny("tiny-llama"), tie_word_embeddings=True)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
+def check_bytes(ranks):
+    listed = ranks.partitions().groupby("global_rank")[BYTES].sum().sum(axis=1)
+    padding = 5 * 4 * 2 * ranks.world_size  # a flat group is padded to twice the ranks, and there are up to 5 buffers
+    for in_table, held in zip(listed, reference.held_bytes(ranks), strict=True):
+        assert 0 <= held - in_table <= padding
+
+
+def check_against_one_process(ranks):
+    setup, model = ranks.setup, reference.single_process(ranks)
+    exact = setup.dtype == "fp32"
+    whole = reference.rebuild(ranks)
+    assert whole.keys() == dict(model.named_parameters()).keys()
+    for name, weight in model.named_parameters():
+        torch.testing.assert_close(whole[name], weight.data, rtol=0 if exact else 1e-2, atol=0 if exact else 1e-6)
+    table = ranks.partitions().drop_duplicates("parameter").set_index("parameter")
+    assert table.trainable.to_dict() == {name: p.requires_grad for name, p in model.named_parameters()}
+    check_bytes(ranks)
+
+    losses, norms, optimizer = reference.train(model, ranks, 3)
+    steps = ranks.train(3)
+    assert steps.loss.tolist() == pytest.approx(losses, abs=2e-5 if exact else 1e-2)
+    assert steps.grad_norm.tolist() == pytest.approx(norms, rel=1e-3 if exact else 3e-2)
+    trained = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
+    for name, weight in (trained[1], trained[-4], trained[-1]):
+        # Adam's update hides a wrong gradient scale; its first moment does not.
+        for what, expected in (("weight", weight.data), ("exp_avg", optimizer.state[weight]["exp_avg"])):
+            error = (ranks.gather(name, what).float() - expected).norm() / expected.norm()
+            assert error < (2e-3 if exact else 0.2), (name, what)
+    check_bytes(ranks)
+    ranks.run("engine.backward(engine(**batch).loss)")
+    check_bytes(ranks)
+    assert ranks.partitions().grad_bytes.sum() > 0
+
+
+@pytest.mark.parametrize(
+    ("world_size", "changes"), [*(case(*c) for c in QUICK), *(case(*c, pytest.mark.slow) for c in SLOW)]
+)
+def test_switches(launch, tied, world_size, changes):
+    model = changes.get("model", "tiny-qwen2")
+    # The clipping threshold is low enough to engage on every step.
+    setup = Setup(**{**changes, "model": tied if model == "tied" else model}, max_grad_norm=0.05)
+    check_against_one_process(launch(setup, world_size))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("changes", [{"stage": 0}, {"stage": 2}, {"stage": 3, "lora": HEAD}, {"stage": 3, "tp": 2}])
+def test_switches_on_gpus(launch, changes):
+    ranks = launch(Setup("tiny-qwen2", **changes), device="cuda")
+    losses, norms, _ = reference.train(reference.single_process(ranks), ranks, 3)
+    steps = ranks.train(3)
+    assert steps.loss.tolist() == pytest.approx(losses, abs=1e-3)
+    assert steps.grad_norm.tolist() == pytest.approx(norms, rel=1e-2)
+    assert reference.rebuild(ranks)
+
+
+def test_columns_are_the_same_at_every_stage(ranks):
+    expected = """parameter global_rank dp_rank tp_rank full_shape numel tp_shape tp_dim local_shape sharded shard_start
+    shard_numel padding ds_id status persistent trainable param_dtype aliases param_device optimizer_device param_bytes
+    grad_bytes optimizer_bytes setup"""
+    three, zero = ranks.partitions(), ranks.switch(stage=0).partitions()
+    assert list(three) == list(zero) == expected.split()
+    assert three.dtypes.equals(zero.dtypes)
+    assert (three.status == "NOT_AVAILABLE").all() and (three.local_shape == (0,)).all()
+    assert zero[["ds_id", "status", "persistent"]].isna().all(axis=None) and not zero.sharded.any()
+    assert len(zero[zero.status == "INFLIGHT"]) == 0
+    assert three.setup[0] != zero.setup[0]
+
+
+def test_padding_and_empty_shares(launch):
+    ranks = launch(Setup(lambda: torch.nn.Linear(5, 2)), world_size=3)
+    table = ranks.partitions().set_index("parameter")[["shard_start", "shard_numel", "padding", "param_bytes"]]
+    assert table.loc["weight"].values.tolist() == [[0, 4, 0, 16], [4, 4, 0, 16], [8, 2, 2, 16]]
+    assert table.loc["bias"].values.tolist() == [[0, 1, 0, 4], [1, 1, 0, 4], [0, 0, 1, 4]]
+
+
+def test_a_gathered_copy_counts_and_reading_makes_no_collective(ranks):
+    ranks.run("gathered = deepspeed.zero.GatheredParameters(model.lm_head.weight); gathered.__enter__()")
+    calls = ranks.run("dist.group.WORLD._get_sequence_number_for_group()")
+    head = ranks.partitions().query("parameter == 'lm_head.weight'")
+    assert head.status.tolist() == ["AVAILABLE"] * 2
+    assert head.param_bytes.tolist() == [512 * 64 * 4 * 1.5] * 2
+    assert ranks.run("dist.group.WORLD._get_sequence_number_for_group()") == calls
+
+
+def test_a_tied_weight_appears_once_and_gathers_by_either_name(launch, tied):
+    ranks = launch(Setup(tied))
+    table = ranks.partitions()
+    assert "lm_head.weight" not in set(table.parameter)
+    assert table.aliases[0] == ("lm_head.weight",)
+    assert torch.equal(ranks.gather("lm_head.weight"), reference.single_process(ranks).lm_head.weight)
+
+
+def test_gather_refuses_what_does_not_exist(launch):
+    ranks = launch(Setup("tiny-llama", lora=HEAD))
+    with pytest.raises(nbkit.SetupError, match=r"no parameter 'model.norm.weight'.*base_model.model.model.norm.weight"):
+        ranks.gather("model.norm.weight")
+    with pytest.raises(nbkit.SetupError, match="no 'exp_avg' now"):
+        ranks.gather("base_model.model.lm_head.modules_to_save.default.weight", "exp_avg")
+    with pytest.raises(nbkit.SetupError, match="no 'fp32' now"):
+        ranks.gather("base_model.model.model.norm.weight", "fp32")

@@ -1,0 +1,80 @@
+"""Each of these shows an upstream fault on an engine that nbkit has not adjusted. When one fails, upstream has
+mended it: delete the workaround. test_table_is_true.py shows that the adjusted engines are right."""
+
+import pytest
+
+import nbkit
+from nbkit import RankError
+
+pytestmark = pytest.mark.slow
+
+BUILD = """
+import peft, transformers
+deepspeed.get_accelerator().is_fp16_supported = lambda: True
+ids = torch.arange(32).view(2, 16)
+
+def load(**options):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+
+def start(model, **config):
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
+    config = {"train_micro_batch_size_per_gpu": 2, "zero_force_ds_cpu_optimizer": False, **config}
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+
+def norm(engine):
+    engine.backward(engine(input_ids=ids, labels=ids).loss)
+    engine.step()
+    return float(engine.get_global_grad_norm()) / engine.optimizer.loss_scale_config.cur_scale
+
+ON, TP = {"enabled": True}, {"autotp_size": 2}
+"""
+
+
+@pytest.fixture
+def plain(bare):
+    bare.run(f"folder = {str(nbkit.tiny('tiny-llama'))!r}\n{BUILD}")
+    return bare
+
+
+def test_stage_0_takes_a_dummy_step(plain):
+    assert plain.run("next(iter(start(load(), bf16=ON).optimizer.optimizer.state.values()))['step'].item()") == [1, 1]
+
+
+def test_stage_0_unscales_what_it_never_scaled(plain):
+    in_bf16, in_fp16 = plain.run("norm(start(load(), bf16=ON)), norm(start(load(), fp16=ON))")[0]
+    assert in_fp16 < in_bf16 / 1000
+
+
+def test_stage_0_clips_by_one_tp_ranks_norm(plain):
+    whole, split = plain.run("norm(start(load(), bf16=ON)), norm(start(load(), bf16=ON, tensor_parallel=TP))")[0]
+    assert split < 0.95 * whole
+
+
+def test_autotp_deletes_adapters(plain):
+    plain.run("engine = start(peft.get_peft_model(load(), peft.LoraConfig()), tensor_parallel=TP)")
+    assert not plain.partitions().parameter.str.contains("lora_").any()
+
+
+def test_autotp_splits_tied_logits(plain):
+    plain.run("config = transformers.AutoConfig.from_pretrained(folder, tie_word_embeddings=True)")
+    code = "start(transformers.AutoModelForCausalLM.from_config(config), tensor_parallel=TP)(input_ids=ids).logits.shape"
+    assert plain.run(code)[0][-1] == 512 // 2
+
+
+@pytest.mark.parametrize(
+    ("zero", "code", "message"),
+    [
+        ({"stage": 3}, "keep.config['tensor_parallel'] = TP; load()", "not yet implemented"),
+        ({"stage": 3}, "peft.get_peft_model(load(), peft.LoraConfig(trainable_token_indices=[1]))", "CUDA"),
+        (
+            {"stage": 3, "offload_param": {"device": "cpu"}},
+            "start(peft.get_peft_model(load(dtype='bfloat16'), peft.LoraConfig(modules_to_save=['norm'])), **config)",
+            "one dtype",
+        ),
+    ],
+)
+def test_refusals_at_stage_3(plain, zero, code, message):
+    plain.run(f"config = dict(train_micro_batch_size_per_gpu=2, bf16=ON, zero_optimization={zero})")
+    plain.run("keep = transformers.integrations.HfDeepSpeedConfig(config)")
+    with pytest.raises(RankError, match=message):
+        plain.run(code)
