@@ -9,6 +9,8 @@ from transformers import AutoModelForCausalLM
 
 import nbkit
 
+engine = None  # in a function that runs on a rank, this is the rank's own
+
 
 def single_process(ranks):
     """The setup's model with no DeepSpeed, in fp32."""
@@ -37,11 +39,11 @@ def train(model, ranks, steps):
     return losses, norms, optimizer
 
 
-def rebuild(ranks, of="engine"):
+def rebuild(ranks):
     """Every parameter, from each rank's raw buffers cut by the table's ranges. Checks that they tile it once."""
 
-    def cut(of):
-        table, engine = nbkit.local_partitions(eval(of)), eval(of)
+    def cut():
+        table = nbkit.local_partitions(engine)
         weights, pieces, at = dict(engine.module.named_parameters()), {}, 0
         # Stages 1 and 2 update one flat buffer, in which shares lie in the order of the weights in memory.
         for row in sorted(table.itertuples(), key=lambda row: weights[row.parameter].data_ptr()):
@@ -56,8 +58,8 @@ def rebuild(ranks, of="engine"):
                 pieces[row.parameter] = weight.flatten()
         return pieces
 
-    pieces, whole = ranks.run(cut, of), {}
-    for name, rows in ranks.partitions(of).groupby("parameter"):
+    pieces, whole = ranks.run(cut), {}
+    for name, rows in ranks.partitions().groupby("parameter"):
         slices = []
         for _, part in rows.groupby("tp_rank"):
             shape = part.tp_shape.iloc[0]
@@ -82,7 +84,6 @@ def held_bytes(ranks):
         import gc
 
         gc.collect()
-        engine = eval("engine")
         zero = engine.optimizer
         gradients = [p.grad for p in engine.module.parameters()]
         tensors = [o for o in gc.get_objects() if issubclass(type(o), torch.Tensor)]

@@ -3,6 +3,7 @@
 import dis
 import io
 import linecache
+import marshal
 import site
 import sys
 import sysconfig
@@ -51,6 +52,8 @@ def _arrive(make: Any, code: types.CodeType, scope: Scope | None, rest: tuple, l
 
 class _ToRanks(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, types.CodeType):  # cloudpickle would drop the file's name, which tracebacks need
+            return marshal.loads, (marshal.dumps(obj),)
         if not isinstance(obj, types.FunctionType) or not is_users(obj.__globals__.get("__file__") or ""):
             return super().reducer_override(obj)
         self.globals_ref.setdefault(id(obj.__globals__), Scope())

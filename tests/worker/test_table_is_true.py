@@ -56,7 +56,7 @@ SLOW = [
 
 
 def case(world_size, changes, *marks):
-    parts = [f"{key}={'own' if key == 'deepspeed' else value}" for key, value in changes.items()]
+    parts = [f"{key}={str(value)[:50]}" for key, value in changes.items()]
     return pytest.param(world_size, changes, marks=marks, id=" ".join([f"world={world_size}", *parts]))
 
 
