@@ -18,6 +18,7 @@ from .processes import devices
 from .processes.devices import Placement
 from .processes.group import Group
 from .processes.pickling import for_ranks
+from .processes.pins import overlay, parse
 from .processes.pool import Pool, pool_for
 
 _facts: dict[tuple, Facts] = {}
@@ -48,13 +49,14 @@ class Request:
         """`reclaimed` is the memory of the ranks that these will replace."""
         if sys.platform != "linux":
             raise SetupError("Ranks need Linux. Use WSL on Windows; on macOS, a container or a remote Jupyter server.")
-        self.setup, self.placement, self.pins = setup, placement, tuple(pins)
+        self.setup, self.placement, self.pins = setup, placement, parse(pins)
         self.facts: Facts | None = None
         self.resolved: Resolved | None = None
-        self._overlay: list[str] = []
         self._scout: Group | None = None
         self._reclaimed = reclaimed
         self._check_memory(0)
+        self._overlay = overlay(self.pins)
+        self._check_imports()
         try:
             if setup:
                 self._check_setup(setup)
@@ -70,13 +72,25 @@ class Request:
     def _pool(self) -> Pool:
         return pool_for("nbkit.worker.start:preload", self.placement.parent_environ(), self._overlay)
 
+    def _check_imports(self) -> None:
+        pool = self._pool
+        try:
+            pool.connect()
+        except RankError:
+            if not self.pins:
+                raise
+            raise SetupError(
+                f"{', '.join(self.pins)} cannot be imported beside the installed torch, transformers and PEFT. "
+                f"Pin a later release. The import ended with:\n{pool.last_words}"
+            ) from None
+
     def _ask_scout(self, target: str, *args: Any) -> Any:
         """Work that needs the heavy libraries runs on a throw-away rank, which stays off the GPUs."""
         if not self._scout:
             self._pool.keep_spares(self.placement.size + 1)
             self._scout = Group(self._pool, Placement("cpu", 1))
             self._scout.join()
-            ask(self._scout, "start:connect")
+            ask(self._scout, "start:connect", "cpu", [])
         return ask(self._scout, target, *args)[0]
 
     def _check_setup(self, setup: Setup) -> None:
@@ -122,9 +136,10 @@ class Request:
         group = Group(pool, self.placement, last_request="nbkit.worker.inspection:every_table")
         try:
             group.join()
-            versions, adjustments = ask(group, "start:connect")[0], []
+            pinned = [pin.partition("==")[0] for pin in self.pins]
+            versions, adjustments = ask(group, "start:connect", self.placement.kind, pinned)[0]
             if self.resolved:
-                adjustments = self.resolved.adjustments + ask(group, "build:build", self.setup, self.resolved.config)[0]
+                adjustments += self.resolved.adjustments + ask(group, "build:build", self.setup, self.resolved.config)[0]
         except BaseException:
             group.stop()
             raise

@@ -68,6 +68,13 @@ def _parse(line: str) -> argparse.Namespace:
     return options
 
 
+def _abridged(message: str) -> str:
+    """An expected error is there to be read: of a long run of frames or of like lines, keep both ends."""
+    frame = r'  File ".*\n(?:    .*\n)?'
+    message = re.sub(rf"((?:{frame}){{2}})(?:{frame}){{2,}}((?:{frame}){{4}})", r"\1  …\n\2", message)
+    return re.sub(r"((?:\t.*\n){2})(?:\t.*\n){2,}", r"\1\t…\n", message)
+
+
 def run_cell(line: str, cell: str) -> None:
     """Run this cell on the newest open `Ranks`.
 
@@ -93,7 +100,7 @@ def run_cell(line: str, cell: str) -> None:
         if not any(options.expect.search(reason) for reason in error.reasons):
             error.add(f"--expect wanted an error that matches {options.expect.pattern!r}.")
             raise
-        print(f"Failed as expected, {error}", file=sys.stderr)
+        print(f"Failed as expected: {_abridged(str(error))}", file=sys.stderr)
         return
     if options.expect:
         raise RankError(f"--expect wanted an error that matches {options.expect.pattern!r}, but the cell ran through.")

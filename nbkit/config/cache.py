@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 
@@ -20,8 +21,9 @@ def cached_folder(name: str, fill: Callable[[Path], None]) -> Path:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(f"{folder}.lock"):
         if not folder.exists():
-            draft = Path(f"{folder}.partial")
-            shutil.rmtree(draft, ignore_errors=True)
+            for abandoned in folder.parent.glob(f"{folder.name}.partial-*"):
+                shutil.rmtree(abandoned, ignore_errors=True)
+            draft = Path(f"{folder}.partial-{uuid.uuid4().hex}")  # a killed kernel's pip may still write to its own
             draft.mkdir()
             try:
                 fill(draft)

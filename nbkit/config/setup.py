@@ -128,7 +128,7 @@ class Setup:
         self._check_offload()
 
     def _check_kinds(self) -> None:
-        if hasattr(self.model, "named_parameters"):
+        if hasattr(self.model, "named_parameters") and not isinstance(self.model, type):
             raise SetupError("Each rank builds its own model: pass a function that returns it, not the module.")
         if not (
             callable(self.model) or hasattr(self.model, "model_type") or (isinstance(self.model, str) and self.model)

@@ -73,7 +73,7 @@ class RankEngine(IPEngine):
             streams.stdout.write(native)
         streams.stdout.end()
         streams.stderr.end()
-        reply = Reply(failure, recorder.state(), streams.stdout.used or streams.stderr.used)
+        reply = Reply(failure, recorder.state([]), streams.stdout.used or streams.stderr.used)
         return [pickle.dumps(reply), *(value[i : i + CHUNK] for i in range(0, len(value), CHUNK))]
 
 

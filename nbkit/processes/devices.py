@@ -48,7 +48,6 @@ class Placement:
             "TORCH_FR_BUFFER_SIZE": "128",
             "TORCH_NCCL_ENABLE_MONITORING": "0",
             **({} if self.kind == "cuda" else {"CUDA_VISIBLE_DEVICES": ""}),
-            **({"USE_HUB_KERNELS": "0"} if self.kind == "sim" else {}),  # they reject an unknown device type
         }
 
     def parent_environ(self) -> dict[str, str]:

@@ -1,17 +1,20 @@
 """A rank's stack and exceptions as short text."""
 
+import faulthandler
+import os
 import re
 import sys
+import threading
 import traceback
 from pathlib import Path
-from types import FrameType
 
 from .pickling import is_users
 from .protocol import Failure
 
 MESSAGE_LIMIT = 20_000
+FRAME_LIMIT = 50
 _PLUMBING = re.compile(  # frames that only pass a call on
-    r"nbkit/processes/|torch/utils/_contextlib|torch/_dynamo/eval_frame|deepspeed/utils/nvtx|c10d_logger"
+    r"nbkit/processes/|nbkit/worker/(start|sim|staging|old_deepspeed)|torch/utils/_contextlib|torch/_dynamo/eval_frame|deepspeed/utils/nvtx|c10d_logger"
     r"|torch/nn/modules/module.py:(_wrapped_call_impl|_call_impl|inner)$"
 )
 
@@ -27,11 +30,24 @@ def format_warning(message: object, category: type, filename: str, lineno: int, 
     return f"{_short(filename)}:{lineno}: {category.__name__}: {message}\n"
 
 
-def users_line(frame: FrameType) -> str:
-    """The innermost line of the user's own code; failing that, of the model's or of ours."""
-    stack = traceback.extract_stack(frame)
-    own = [f for f in stack if is_users(f.filename)] or [f for f in stack if "nbkit/worker/" in f.filename]
-    return f"{_short(own[-1].filename)}, line {own[-1].lineno}: {own[-1].line}" if own else ""
+def main_stack() -> list[traceback.FrameSummary]:
+    """The main thread's innermost 100 frames, innermost first.
+
+    Through faulthandler, because `sys._current_frames` would hand this thread the frames' variables to free, and
+    torch has variables that reset thread-local state when they are freed.
+    """
+    with open(os.memfd_create("stack"), "w+") as dump:
+        faulthandler.dump_traceback(dump)
+        dump.seek(0)
+        main = next(block for block in dump.read().split("\n\n") if f"{threading.main_thread().ident:x} " in block)
+    found = re.findall(r'File "(.*)", line (\d+) in (.*)', main)
+    return [traceback.FrameSummary(file.encode().decode("unicode_escape"), int(line), name) for file, line, name in found]
+
+
+def users_line(stack: list[traceback.FrameSummary]) -> str:
+    """The innermost line of the user's own code; failing that, the outermost of nbkit's work."""
+    own = [f for f in stack if is_users(f.filename)] or [f for f in reversed(stack) if "nbkit/worker/" in f.filename]
+    return f"{_short(own[0].filename)}, line {own[0].lineno}: {own[0].line}" if own else ""
 
 
 def _frames(error: BaseException) -> str:
@@ -40,7 +56,10 @@ def _frames(error: BaseException) -> str:
         for f in traceback.extract_tb(error.__traceback__)
         if not _PLUMBING.search(f"{f.filename}:{f.name}")
     ]
-    return "Traceback (most recent call last):\n" + "".join(traceback.format_list(kept)) if kept else ""
+    lines = traceback.format_list(kept)
+    if len(lines) > FRAME_LIMIT:
+        lines[FRAME_LIMIT // 2 : -FRAME_LIMIT // 2] = [f"  … {len(lines) - FRAME_LIMIT} frames left out …\n"]
+    return "Traceback (most recent call last):\n" + "".join(lines) if lines else ""
 
 
 def describe(error: BaseException) -> Failure:

@@ -77,7 +77,8 @@ class Pool:
         self._exits: dict[int, int] = {}
         self._timer: threading.Timer | None = None
         self._transport: Transport | None = None
-        self._last_words = ""
+        self.last_words = ""
+        self._expire_later()
 
     @property
     def transport(self) -> "Transport":
@@ -107,7 +108,7 @@ class Pool:
         if not self.alive:
             raise RankError(
                 "The warm parent that ranks are forked from, or their controller, has ended. "
-                f"`restart()` or `launch()` starts a new one.\n{self._last_words}".strip()
+                f"`restart()` or `launch()` starts a new one.\n{self.last_words}".strip()
             )
 
     def exit_code(self, ident: int) -> int | None:
@@ -135,8 +136,8 @@ class Pool:
 
     def take(self, count: int) -> list[int]:
         """The ids of `count` fresh, registered engines."""
+        self.connect()
         with self._taking:
-            self._connect()
             deadline, lost = time.monotonic() + REGISTER_SECONDS, 0
             while True:
                 self.check()
@@ -157,21 +158,23 @@ class Pool:
                     raise RankError(f"New ranks did not reach the controller in {REGISTER_SECONDS} s. Try again.")
                 time.sleep(0.003)
 
-    def _connect(self) -> None:
+    def connect(self) -> None:
+        """Return once the parent has done its imports and the controller answers."""
         from .transport import Transport  # imported while the parent does its own imports
 
-        with StatusLine() as status:
+        with self._taking, StatusLine() as status:
             while not self._ready:
                 self.check()
-                status.show("Importing torch and DeepSpeed, once for this notebook…")
+                status.show("Importing torch and DeepSpeed, once for these releases…")
                 time.sleep(0.02)
-        while not self._transport:
-            self.check()
-            self._transport = Transport.connect(self.home)
+            while not self._transport:
+                self.check()
+                self._transport = Transport.connect(self.home)
 
     def last_output(self, ident: int) -> str:
         with contextlib.suppress(OSError):
-            return "\n".join(read_native(self.home / f"{ident}.out").splitlines()[-20:])
+            before, fatal, stack = read_native(self.home / f"{ident}.out").partition("Fatal Python error")
+            return "\n".join([*before.splitlines()[-15:], *(fatal + stack).splitlines()[:8]])
         return ""
 
     def release(self, idents: list[int], wait: bool = False) -> None:
@@ -220,4 +223,4 @@ class Pool:
                 self._transport.close()
             with self._log:
                 self._log.seek(0)
-                self._last_words = "\n".join(self._log.read().decode(errors="replace").splitlines()[-15:])
+                self.last_words = "\n".join(self._log.read().decode(errors="replace").splitlines()[-15:])

@@ -4,21 +4,23 @@ import functools
 import json
 import math
 import os
-import sys
-import threading
-import traceback
+import re
+from traceback import FrameSummary
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils.file_baton import FileBaton
 
-from .frames import users_line
+from .frames import main_stack, users_line
 from .protocol import Key, State
 
 _c10d = torch._C._distributed_c10d
 # gloo and NCCL each have a recorder, with the same format. A CPU build of torch has only the first.
 _DUMPS = [getattr(_c10d, name) for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json") if hasattr(_c10d, name)]
-_work_wait = dist.Work.wait
+_NEEDS_RESULT = re.compile(r"synchronize\(|\.(item|cpu|tolist)\(")
+_work_wait, _baton_wait = dist.Work.wait, FileBaton.wait
+_locks: list[str] = []
 _last_probe: list[Any] = []
 
 
@@ -26,9 +28,17 @@ def _wait_for_peers(*args: Any, **kwargs: Any) -> Any:
     return _work_wait(*args, **kwargs)
 
 
+def _wait_for_lock(baton: FileBaton) -> None:
+    _locks.append(baton.lock_file_path)
+    try:
+        _baton_wait(baton)
+    finally:
+        _locks.pop()
+
+
 def install() -> None:
-    """Give the wait in C++ a Python frame that a probe can recognise."""
-    dist.Work.wait = _wait_for_peers
+    """Let a probe recognise the wait for peers, which is in C++, and the wait for another process's build."""
+    dist.Work.wait, FileBaton.wait = _wait_for_peers, _wait_for_lock
 
 
 def finish_collectives() -> None:
@@ -68,26 +78,24 @@ def _collectives_at(progress: str) -> tuple[dict[Key, str], frozenset[Key], bool
     return _collectives()
 
 
-def _waits_in(frames: list[Any]) -> str | None:
-    innermost = frames[0].f_code.co_name
-    if innermost in ("_new_process_group_helper", "_store_based_barrier"):
+def _waits_in(stack: list[FrameSummary]) -> str | None:
+    if not stack:
+        return None
+    if stack[0].name in ("_new_process_group_helper", "_store_based_barrier"):
         return "new_group"
-    entered = [f.f_code.co_name for f in frames if f.f_code.co_filename == dist.distributed_c10d.__file__]
-    if innermost == "_wait_for_peers":
+    entered = [frame.name for frame in stack if frame.filename == dist.distributed_c10d.__file__]
+    if stack[0].name == "_wait_for_peers":
         return entered[0] if entered else "wait"
-    if torch.cuda.is_initialized():  # NCCL blocks in a group's first call, and later where the host needs a result
-        line = traceback.extract_stack(frames[0], 1)[0].line or ""
-        if entered or any(call in line for call in ("synchronize(", ".item(", ".cpu(", ".tolist(")):
-            return entered[0] if entered else "synchronize"
+    # NCCL blocks in a group's first call, and after that wherever the host needs a result.
+    if torch.cuda.is_initialized() and (entered or _NEEDS_RESULT.search(stack[0].line or "")):
+        return entered[0] if entered else "synchronize"
     return None
 
 
-def state() -> State:
+def state(stack: list[FrameSummary]) -> State:
     calls, pending, forgetful = _collectives_at(_progress())
     if pending:  # an entry retires a moment after the counters move
         _collectives_at.cache_clear()
-    frames = [f for f, _ in traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])]
-    batons = [f.f_locals["self"] for f in frames[:1] if f.f_code.co_qualname == "FileBaton.wait"]
     world = dist.distributed_c10d._world
     names = list(world.pg_names.values())
     return State(
@@ -96,13 +104,13 @@ def state() -> State:
         calls=calls,
         pending=pending,
         forgetful=forgetful,
-        waits_in=_waits_in(frames),
-        where=users_line(frames[0]),
-        lock=batons[0].lock_file_path if batons else None,
+        waits_in=_waits_in(stack),
+        where=users_line(stack),
+        lock=_locks[-1] if _locks else None,
     )
 
 
 def probe() -> State | None:
     """The state; or None, which costs a training step next to nothing, while collectives keep completing."""
     before, _last_probe[:] = list(_last_probe), [_progress()]
-    return state() if before == _last_probe else None
+    return state(main_stack()) if before == _last_probe else None

@@ -191,7 +191,8 @@ class Watchdog:
         return kind(self._report(headline), list(ranks), [*reasons, " ".join([headline, *self._whereabouts()])])
 
     def _stuck(self, headline: str) -> RankError:
-        if failures := self._failures():  # then the exception is the cause, and the wait only its effect
+        failures = [rank for rank, failure in self._failures().items() if failure.kind != "PicklingError"]
+        if failures:  # in the middle of the code, so the exception is the cause and the wait only its effect
             return self._error(RankError, "That left the ranks out of step.", failures)
         waiting = [r for r, s in enumerate(self._states) if r not in self._replies or (s and s.pending)]
         return self._error(StuckError, headline, waiting or self._ranks)

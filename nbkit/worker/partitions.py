@@ -36,11 +36,9 @@ def unwrap(thing: Any) -> tuple[torch.nn.Module, Any]:
         return module, thing
     # At stages 1 and 2 only the optimizer knows the shares, and a module has no link to it.
     own = set(map(id, thing.parameters()))
-    for candidate in reversed(gc.get_objects()):
-        if issubclass(type(candidate), DeepSpeedEngine) and (module := _module_of(candidate)) is not None:  # noqa: SIM102
-            if not own.isdisjoint(map(id, module.parameters())):
-                return thing, candidate
-    return thing, None
+    engines = [found for found in gc.get_objects() if issubclass(type(found), DeepSpeedEngine)]
+    engines = [e for e in engines if (module := _module_of(e)) is not None and own & set(map(id, module.parameters()))]
+    return thing, max(engines, key=lambda engine: vars(engine).get("nbkit_serial", 0), default=None)
 
 
 def walk(module: torch.nn.Module, engine: Any) -> Iterator[tuple[list[str], Any, Share]]:

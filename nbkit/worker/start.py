@@ -1,9 +1,12 @@
 """Prepare the warm parent, and then each rank."""
 
+import collections
 import contextlib
 import ctypes
 import functools
 import importlib
+import importlib.metadata
+import itertools
 import logging
 import os
 import sys
@@ -11,8 +14,9 @@ import warnings
 from typing import Any
 
 from ..processes.pickling import NAMESPACE
+from . import old_deepspeed
 
-_WORKER = ("build", "inspection", "survey", "train")
+_WORKER = ("build", "inspection", "sim", "staging", "survey", "train")
 # What every build would import late. Only speed depends on these, and a pinned release lacks some.
 _LATE = (
     "deepspeed.comm.mori",
@@ -38,11 +42,13 @@ def _cuda_initialised() -> bool:
 
 def preload() -> bool:
     """Import what ranks need. Returns whether this process can still be forked."""
+    if old_deepspeed.is_old():
+        old_deepspeed.load()
     import deepspeed
     import transformers
 
     # Without this, joining a group on the CPU probes every op and compiles one for about a minute.
-    deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
+    deepspeed.ops.__compatible_ops__ = collections.defaultdict(bool)
     deepspeed.utils.logger.setLevel(logging.WARNING)
     transformers.logging.disable_progress_bar()
     for module in _WORKER:
@@ -71,11 +77,12 @@ def _rehearse() -> None:
 
 
 def _record_engines(engine_class: Any) -> None:
-    construct = engine_class.__init__
+    construct, serials = engine_class.__init__, itertools.count()
 
     @functools.wraps(construct)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         NAMESPACE["engine"] = self  # first, so that a half-built engine can be looked at
+        self.nbkit_serial = next(serials)
         construct(self, *args, **kwargs)
 
     engine_class.__init__ = __init__
@@ -92,11 +99,20 @@ def _announce_compiling(builder_class: Any) -> None:
     builder_class.jit_load = jit_load
 
 
-def connect() -> dict[str, str]:
-    """Give DeepSpeed the process group. Returns the versions that this rank really imported."""
+def connect(kind: str, pinned: list[str]) -> tuple[dict[str, str], list[str]]:
+    """Give DeepSpeed the process group. Returns the versions that this rank really imported, and adjustments."""
     import deepspeed
     import torch.distributed as dist
 
+    from . import sim, staging
+
+    if kind == "sim":
+        NAMESPACE["device"] = sim.install()
+    if kind == "sim" or (kind == "cuda" and dist.get_backend() == "gloo" and old_deepspeed.is_old()):
+        staging.install()
     deepspeed.init_distributed(dist.get_backend())
     NAMESPACE["deepspeed"] = deepspeed
-    return {name: str(sys.modules[name].__version__) for name in ("torch", "deepspeed", "transformers", "peft")}
+    # A pinned library that nothing has imported yet is the one that is first on the path.
+    names = dict.fromkeys(["torch", "deepspeed", "transformers", "peft", *pinned])
+    versions = {n: str(getattr(sys.modules.get(n), "__version__", None) or importlib.metadata.version(n)) for n in names}
+    return versions, [old_deepspeed.ADJUSTMENT] * old_deepspeed.is_old()

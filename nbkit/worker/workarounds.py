@@ -24,7 +24,7 @@ def while_building(setup: Setup, adjustments: list[str]) -> Iterator[None]:
     accelerator = get_accelerator()
     with contextlib.ExitStack() as stack:
         if setup.dtype == "fp16" and accelerator.device_name() == "cpu" and not accelerator.is_fp16_supported():
-            stack.enter_context(mock.patch.object(accelerator, "is_fp16_supported", lambda: True))
+            stack.enter_context(_fp16_allowed())
             adjustments.append("DeepSpeed's check for fp16 is off: this CPU lacks it, and torch emulates it, slowly.")
         if (
             setup.stage == 3
@@ -36,6 +36,10 @@ def while_building(setup: Setup, adjustments: list[str]) -> Iterator[None]:
             stack.enter_context(mock.patch(f"{layer}._collect_token_weights", _token_rows))
             adjustments.append("PEFT reads the trainable tokens' rows without CUDA, which it demands at stage 3.")
         yield
+
+
+def _fp16_allowed() -> Any:
+    return mock.patch.object(get_accelerator(), "is_fp16_supported", lambda: True)
 
 
 def _token_rows(layer: Any, weight: Any, rows: list[int], width: int) -> Any:
@@ -86,6 +90,7 @@ def _scale_loss(engine: Any) -> None:
 
     def scaled_backward(loss: Any, *args: Any, **kwargs: Any) -> Any:
         scale = engine.optimizer.loss_scale_config.cur_scale
-        return backward(loss.float() * scale, *args, **kwargs) / scale
+        with _fp16_allowed():  # stage 0 asks again before it reduces
+            return backward(loss.float() * scale, *args, **kwargs) / scale
 
     engine.backward = scaled_backward

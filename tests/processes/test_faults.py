@@ -79,7 +79,7 @@ def test_two_of_three_ranks_are_stuck(launch, call):
         "sum(range(10**8 * rank)); dist.all_reduce(t)",  # holds the GIL
         "dist.all_reduce(torch.ones(2**27, device=device))",
         "time.sleep(3 * rank); dist.send(t, 0) if rank else dist.recv(t, 1)",
-        "time.sleep(3 * rank); dist.new_group()",
+        "time.sleep(3 * rank); g = dist.new_group()",
         "g = dist.new_group([0]); rank or dist.barrier(g)",
         f"for _ in range(20): {STEP}",
     ],
@@ -87,6 +87,25 @@ def test_two_of_three_ranks_are_stuck(launch, call):
 def test_honest_cells_finish(ranks, cell):
     ranks.run(cell)
     assert ranks.run(SUM) == [21, 21]
+
+
+def test_watching_a_rank_leaves_its_variables_to_it(bare):
+    """torch has guards that reset thread-local state when freed, so no other thread may end up freeing them."""
+    freed_on = bare.run("""
+import threading, time
+threads = set()
+class Guard:
+    def __del__(self):
+        threads.add(threading.current_thread().name)
+def work():
+    guard = Guard()
+    sum(range(1000))
+end = time.monotonic() + 2.5
+while time.monotonic() < end:
+    work()
+threads
+""")
+    assert freed_on == [{"MainThread"}] * 2
 
 
 @SLOW

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+# Used only where the environment has no torch yet. To choose another build, install it into .venv first.
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+READY := .venv/.nbkit-ready
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: setup lab demo lint test quick test-gpu notebooks bench
+
+setup: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -c "import torch" 2>/dev/null || $(BIN)/python -m pip install -q "$(TORCH)"
+	DS_ACCELERATOR=cpu $(BIN)/python -m pip install -q -c constraints.txt -e ".[dev]"
+	touch $@
+
+lab: $(READY)
+	$(BIN)/jupyter lab notebooks/00_tour.ipynb
+
+demo: $(READY)
+	$(BIN)/python scripts/notebooks.py demo
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: lint
+	$(BIN)/pytest
+
+quick: lint
+	$(BIN)/pytest -m "not slow and not notebook"
+
+test-gpu: $(READY)
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
+	NBKIT_DEVICE=cuda $(BIN)/pytest -m "gpu or notebook"
+
+notebooks: $(READY)
+	$(BIN)/python scripts/notebooks.py refresh
+
+bench: $(READY)
+	$(BIN)/python tests/bench/bench.py

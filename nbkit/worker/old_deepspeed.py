@@ -1,0 +1,74 @@
+"""Let a pinned DeepSpeed start beside today's torch. Nothing here changes what it fetches, frees or clips."""
+
+import collections
+import functools
+import importlib
+import importlib.metadata
+import runpy
+import socket
+import sys
+import types
+from typing import Any
+from unittest import mock
+
+from packaging.version import Version
+
+CURRENT = Version("0.20")
+ADJUSTMENT = (
+    "This DeepSpeed is imported without its op probes and Triton kernels, and its explicit gathers wait for every "
+    "parameter: over gloo it would otherwise corrupt weights now and then."
+)
+
+
+@functools.cache
+def is_old() -> bool:
+    return Version(importlib.metadata.version("deepspeed")) < CURRENT
+
+
+def load() -> None:
+    """Import it without touching CUDA."""
+    import numpy
+    import torch._dynamo  # noqa: F401  # remembers whether Triton is there, so it has to look before Triton is hidden
+    from torch.distributed.elastic.agent.server import api
+
+    # Names that it imports for its elastic agent and its autotuner, neither of which runs here.
+    vars(api).setdefault("_get_socket_with_port", lambda: socket.create_server(("127.0.0.1", 0)))
+    vars(numpy).setdefault("BUFSIZE", 8192)
+
+    # The real module asks every op whether it can be built, which starts CUDA, or raises without a CUDA toolkit.
+    installed = importlib.metadata.distribution("deepspeed").locate_file("deepspeed/git_version_info_installed.py")
+    info = sys.modules["deepspeed.git_version_info"] = types.ModuleType("deepspeed.git_version_info")
+    vars(info).update({k: v for k, v in runpy.run_path(str(installed)).items() if not k.startswith("__")})
+    vars(info)["compatible_ops"] = collections.defaultdict(bool)
+
+    triton = sys.modules.pop("triton", None)
+    sys.modules["triton"] = None  # type: ignore[assignment]  # or it imports Triton kernels, which query the GPU
+    try:
+        importlib.import_module("deepspeed")
+    finally:
+        del sys.modules["triton"]
+        sys.modules.update({"triton": triton} if triton else {})
+    _wait_for_every_gather()
+
+
+def _wait_for_every_gather() -> None:
+    """`_allgather_params_coalesced` starts a gather for each parameter and waits for the last one alone.
+
+    NCCL finishes them in order. gloo does not, so now and then a weight is wrong, with no error. Prefetches take
+    another path, and stay asynchronous.
+    """
+    import deepspeed
+
+    gather_all, gather = deepspeed.zero.Init._allgather_params_coalesced, deepspeed.comm.all_gather_into_tensor
+
+    def gather_and_wait(*args: Any, **kwargs: Any) -> Any:
+        if work := gather(*args, **kwargs):
+            work.wait()
+        return work
+
+    @functools.wraps(gather_all)
+    def in_order(*args: Any, **kwargs: Any) -> Any:
+        with mock.patch.object(deepspeed.comm, "all_gather_into_tensor", gather_and_wait):
+            return gather_all(*args, **kwargs)
+
+    deepspeed.zero.Init._allgather_params_coalesced = in_order

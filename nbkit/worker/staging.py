@@ -1,0 +1,39 @@
+"""Carry device tensors over gloo by way of the host: for `sim`, and for an old DeepSpeed on a shared GPU."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_map_only
+
+_COLLECTIVES = ("all_gather", "all_gather_into_tensor", "all_reduce", "broadcast", "reduce", "reduce_scatter_tensor")
+
+
+def _staged(collective: Callable) -> Callable:
+    @functools.wraps(collective)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        copies = []
+
+        def to_host(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.device.type == "cpu":
+                return tensor
+            copies.append((tensor, tensor.detach().cpu()))
+            return copies[-1][1]
+
+        args, kwargs = tree_map_only(torch.Tensor, to_host, (args, kwargs))
+        work = collective(*args, **kwargs)
+        if work and copies:
+            work.wait()
+        for tensor, copy in reversed(copies):  # the output last, since the input may be a view of it
+            tensor.data.copy_(copy)
+        return work
+
+    return call
+
+
+def install() -> None:
+    """Call it before DeepSpeed makes its back end, which keeps some of these functions."""
+    for name in _COLLECTIVES:
+        setattr(dist, name, _staged(getattr(dist, name)))

@@ -1,0 +1,61 @@
+"""Execute notebooks without a browser.
+
+python scripts/notebooks.py refresh [NOTEBOOK ...]   re-execute them in place (all, if none is named)
+python scripts/notebooks.py demo                     run the tour; print its table and write its picture to out/
+"""
+
+import base64
+import sys
+import time
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+
+ROOT = Path(__file__).resolve().parents[1]
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+
+
+def execute(notebook: nbformat.NotebookNode) -> nbformat.NotebookNode:
+    """Run it top to bottom in a new kernel, and keep only the output that reads without one."""
+    resources = {"metadata": {"path": ROOT / "notebooks"}}
+    options = {"record_timing": False, "store_widget_state": False, "coalesce_streams": True}
+    NotebookClient(notebook, timeout=None, resources=resources, **options).execute()
+    for cell in notebook.cells:
+        for output in list(cell.get("outputs", [])):
+            output.get("data", {}).pop("application/vnd.jupyter.widget-view+json", None)
+            if output.output_type == "stream":  # drop the status lines that were overwritten
+                output.text = "\n".join(line.rpartition("\r")[2].rstrip() for line in output.text.split("\n"))
+                if not output.text:
+                    cell.outputs.remove(output)
+    return notebook
+
+
+def refresh(paths: list[Path]) -> None:
+    for path in paths:
+        start = time.monotonic()
+        nbformat.write(execute(nbformat.read(path, 4)), path)
+        print(f"{path.name}: {time.monotonic() - start:.0f} s")
+
+
+def demo() -> None:
+    """The tour up to its section on a real model, which needs a download."""
+    tour = nbformat.read(NOTEBOOKS[0], 4)
+    tagged = {tag: i for i, cell in enumerate(tour.cells) for tag in cell.metadata.get("tags", [])}
+    del tour.cells[tagged["downloads"] :]
+    print("Running the tour on a tiny model, which takes about a minute…", flush=True)
+    execute(tour)
+    print(tour.cells[tagged["demo-table"]].outputs[-1].data["text/plain"])
+    (picture := ROOT / "out" / "partitions.png").parent.mkdir(exist_ok=True)
+    picture.write_bytes(base64.b64decode(tour.cells[tagged["demo-picture"]].outputs[-1].data["image/png"]))
+    print(f"Its picture is in {picture.relative_to(ROOT)}.")
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["demo"]:
+            demo()
+        case ["refresh", *names]:
+            refresh([Path(name) for name in names] or NOTEBOOKS)
+        case _:
+            sys.exit(__doc__)

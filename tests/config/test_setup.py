@@ -1,0 +1,124 @@
+import dataclasses
+import json
+
+import numpy
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import nbkit
+from nbkit import Lora, Setup, SetupError
+
+CONFIG = {
+    "bf16": {"enabled": True},
+    "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}, "reduce_bucket_size": 5e8},
+    "tensor_parallel": {"autotp_size": 2},
+}
+TEXT = json.dumps(CONFIG, indent=2)
+
+
+def switches(setup):
+    return setup.stage, setup.offload, setup.tp, setup.dtype
+
+
+def test_switches_come_from_arguments_then_the_config_then_defaults():
+    plain = Setup("tiny-llama")
+    assert switches(plain) == (3, "none", 1, "fp32")
+    own = plain.replace(deepspeed=CONFIG)
+    assert switches(own) == (2, "optimizer", 2, "bf16")
+    assert switches(own.replace(stage=numpy.int64(1), dtype="FP32")) == (1, "optimizer", 2, "fp32")
+    assert own.replace(stage=1).replace(stage=None) == own
+    assert Setup("m", deepspeed={"zero_optimization": {"stage": "auto", "cpu_offload": True}}).offload == "optimizer"
+
+
+def test_a_setup_is_frozen_and_shares_nothing():
+    names, config = ["lm_head"], json.loads(TEXT)
+    setup = Setup("m", lora=Lora(modules_to_save=names), deepspeed=config)
+    names.append("norm")
+    config["zero_optimization"]["stage"] = 0
+    assert setup.replace(seed=0) in {Setup("m", lora=Lora(modules_to_save="lm_head"), deepspeed=CONFIG)}
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        setup.stage = 1
+
+
+@given(st.integers(1, 3), st.sampled_from(["none", "optimizer"]), st.text(min_size=1), st.lists(st.text(), max_size=2))
+def test_repr_is_the_python_that_makes_it(stage, offload, model, names):
+    setup = Setup(model, stage=stage, offload=offload, lora=Lora(r=2, modules_to_save=names))
+    assert eval(repr(setup)) == setup
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"stage": 4}, "stage=4 .* 0, 1, 2 or 3"),
+        ({"stage": True}, "should be a number"),
+        ({"offload": "cpu"}, "'none', 'optimizer', 'parameters' or 'both'"),
+        ({"dtype": "fp8"}, "'fp32', 'bf16' or 'fp16'"),
+        ({"tp": 0}, "tp=0"),
+        ({"lr": float("nan")}, "lr=nan"),
+        ({"lora": {"r": 2}}, "nbkit.Lora"),
+        ({"model": torch.nn.Linear(1, 1)}, "a function that returns it"),
+        ({"model": None}, "'tiny-qwen2'"),
+        ({"stage": 2, "offload": "parameters"}, "needs stage 3"),
+        ({"stage": 0, "offload": "optimizer"}, "needs stage 1, 2 or 3"),
+        ({"deepspeed": {"zero_optimization": {"stage": 2, "offload_param": {"device": "cpu"}}}}, "from the DeepSpeed"),
+        ({"deepspeed": {"fp16": {"enabled": True}, "bf16": {"enabled": True}}}, "both fp16 and bf16"),
+        ({"deepspeed": "missing.json"}, "missing.json cannot be read: No such file"),
+    ],
+)
+def test_refusals(arguments, message):
+    with pytest.raises(SetupError, match=message):
+        Setup(**{"model": "tiny-llama", **arguments})
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        TEXT.encode("utf-8-sig"),
+        TEXT.encode("utf-16"),
+        TEXT.replace("\n", "\r\n").encode(),
+        ("// mine\n" + TEXT.replace("true", "true, # always\n")).encode(),
+    ],
+    ids=["BOM", "UTF-16", "CRLF", "comments and a trailing comma"],
+)
+def test_a_file_as_people_save_it(tmp_path, raw):
+    (path := tmp_path / "ds.json").write_bytes(raw)
+    assert Setup("m", deepspeed=path)._config == CONFIG
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (TEXT[:-30], "cannot be read.*line"),
+        ("", "no JSON object"),
+        ("[1]", "no JSON object"),
+        (" " * 1_000_001, "over 1,000,000 bytes"),
+        ('{"fp16": {}, "fp16": {}}', "'fp16' appears twice"),
+        ('{"Zero_Optimisation": {"stage": 1}}', 'Write "zero_optimization"'),
+        ('{"offload_optimizer": {}}', 'Move it into "zero_optimization"'),
+        ('{"zero_optimization": 3}', "where an object"),
+        ('{"zero_optimization": {"stage": 5}}', "zero_optimization.stage=5"),
+        ('{"zero_optimization": {"offload_param": {"device": "CPU"}}}', "'none', 'cpu' or 'nvme'"),
+        ('{\n"dump_state": False,\n}', "'False,' at dump_state"),
+        ('{"zero_optimization": {"stage": ${stage}}}', "a template"),
+        ("deepspeed_config:\n  zero_stage: 3\n", "accelerate's YAML"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_malformed_file(tmp_path, text, message):
+    (path := tmp_path / "ds.json").write_text(text)
+    with pytest.raises(SetupError, match=message):
+        Setup("m", deepspeed=path)
+
+
+@pytest.mark.parametrize("name", ["tiny-qwen2", "tiny-llama"])
+def test_tiny_models_load_whole_and_are_the_same_each_time(name, tmp_path, monkeypatch):
+    cached = (nbkit.tiny(name) / "model.safetensors").read_bytes()
+    monkeypatch.setenv("NBKIT_CACHE", str(tmp_path))
+    folder = nbkit.tiny(name)
+    assert folder.is_relative_to(tmp_path) and (folder / "model.safetensors").read_bytes() == cached
+    assert not any(AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)[1].values())
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    assert tokenizer.decode(tokenizer.encode("Grüße, 世界")) == "Grüße, 世界"

@@ -1,0 +1,105 @@
+import subprocess
+import sys
+
+import pytest
+
+from nbkit import Setup, SetupError
+from nbkit.processes.devices import free_memory, place
+
+GPUS = ("4", "5", "6", "GPU-7f")  # as CUDA_VISIBLE_DEVICES might list them
+
+
+@pytest.fixture(autouse=True)
+def no_preference(monkeypatch):
+    monkeypatch.delenv("NBKIT_DEVICE")
+
+
+def seen(placement):
+    """The GPU that each rank ends up on, given what it is told."""
+    environs = [placement.environ(rank) for rank in range(placement.size)]
+    assert [int(env["LOCAL_RANK"]) for env in environs] == [placement.gpu(rank) for rank in range(placement.size)]
+    return [env["CUDA_VISIBLE_DEVICES"].split(",")[int(env["LOCAL_RANK"])] for env in environs], placement.backend
+
+
+def test_gpus_are_picked_among_the_visible_ones():
+    assert seen(place("auto", 2, GPUS)) == (["4", "5"], "cpu:gloo,cuda:nccl")
+    assert seen(place([3, 1], 2, GPUS)) == (["GPU-7f", "5"], "cpu:gloo,cuda:nccl")
+    assert seen(place("cuda", 3, GPUS[:2])) == (["4", "5", "4"], "gloo")
+
+
+def test_auto_falls_back_to_the_cpu_and_hides_the_gpus(monkeypatch):
+    placement = place("auto", 5, GPUS)
+    assert placement.kind == "cpu" and "5 ranks need 5 GPUs and 4 can be seen" in placement.why
+    assert placement.parent_environ()["CUDA_VISIBLE_DEVICES"] == placement.environ(0)["CUDA_VISIBLE_DEVICES"] == ""
+    monkeypatch.setenv("NBKIT_DEVICE", "CPU")
+    assert (place("auto", 1, GPUS).kind, place("cuda", 1, GPUS).kind) == ("cpu", "cuda")
+
+
+@pytest.mark.parametrize(
+    ("device", "gpus", "message"),
+    [("cuda", (), "sees no GPU"), ([4], GPUS, "0, 1, 2 or 3"), ([1, 1], GPUS, "different"), ("tpu", GPUS, "'auto'")],
+)
+def test_refusals(device, gpus, message):
+    with pytest.raises(SetupError, match=message):
+        place(device, 2, gpus)
+
+
+@pytest.mark.parametrize(
+    ("membership", "folder", "limit", "used"),
+    [("0::/job/step", "job", "memory.max", "anon"), ("5:memory:/job", "memory/job", "memory.limit_in_bytes", "total_rss")],
+)
+def test_a_cgroup_limit_above_us_bounds_free_memory(tmp_path, membership, folder, limit, used):
+    (tmp_path / "own").write_text(f"3:cpu:/elsewhere\n{membership}\n")
+    (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / folder / limit).write_text("5000\n")
+    (tmp_path / folder / "memory.stat").write_text(f"{used} 1000\nfile 3000\n")
+    assert free_memory(tmp_path, tmp_path / "own") == 4000
+
+
+@pytest.mark.slow
+def test_a_cuda_parents_imports_do_not_initialise_cuda():
+    """Runs anywhere: torch is told that a GPU is there, and fails if anything asks it to start CUDA."""
+    code = """
+import torch
+def touched(*args):
+    raise SystemExit("CUDA was initialised")
+torch.cuda._lazy_init, torch.cuda.is_available, torch.cuda.device_count = touched, lambda: True, lambda: 1
+from nbkit.worker.start import preload
+assert preload()
+import deepspeed
+assert deepspeed.get_accelerator().device_name() == "cuda"
+"""
+    subprocess.run([sys.executable, "-c", code], env=place("cuda", 1, ("0",)).environ(0), check=True)
+
+
+@pytest.mark.gpu
+def test_each_rank_is_on_its_own_gpu_and_the_kernel_on_none():
+    code = """
+import nbkit, torch
+ranks = nbkit.launch(nbkit.Setup("tiny-llama"), device="cuda")
+for current, local, weight in ranks.run(
+    "import os; torch.cuda.current_device(), int(os.environ['LOCAL_RANK']), model.lm_head.weight.ds_tensor.device.index"
+):
+    assert current == local == weight
+assert ranks.run("torch.ones(2, device=device)")[0].device.type == ranks.gather("lm_head.weight").device.type == "cpu"
+assert not torch.cuda.is_initialized()
+assert all(word in ranks._repr_html_() for word in ("free", "allocated", "peak"))
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.gpu
+def test_gpu_memory_is_free_before_the_next_ranks_start(launch):
+    ranks = launch(world_size=1, device="cuda")
+    for _ in range(3):
+        assert ranks.run("most = torch.empty(int(0.6 * torch.cuda.mem_get_info()[1]), dtype=torch.int8, device=device)")
+        ranks.restart()
+
+
+@pytest.mark.gpu
+def test_offload_moves_state_to_the_host(launch):
+    ranks = launch(Setup("tiny-llama", offload="optimizer"), device="cuda")
+    ranks.train(1)
+    table = ranks.partitions()
+    assert set(table.optimizer_device) == {"cpu"} and table.param_device.str.startswith("cuda").all()
+    assert set(ranks.switch(offload="both").partitions().param_device) == {"cpu"}

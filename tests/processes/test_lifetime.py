@@ -1,0 +1,145 @@
+"""Nothing outlives its use, and nothing listens beyond this machine."""
+
+import contextlib
+import os
+import stat
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+from jupyter_client.manager import start_new_kernel
+
+from nbkit import RankError
+from nbkit.processes import pool as pools
+from nbkit.processes.devices import Placement
+from nbkit.processes.group import Group
+
+pytestmark = pytest.mark.slow
+SUM = "t = torch.tensor([mine]); dist.all_reduce(t); t.item()"
+
+
+def family(pid):
+    """Its running descendants."""
+    return [process for process in psutil.Process(pid).children(recursive=True) if running(process)]
+
+
+def running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def pool_of(ranks):
+    return ranks._started.group.pool
+
+
+@pytest.fixture
+def kernel():
+    manager, client = start_new_kernel()
+
+    def execute(code):
+        printed = []
+        reply = client.execute_interactive(code, output_hook=lambda m: printed.append(m["content"].get("text", "")))
+        assert reply["content"]["status"] == "ok", reply["content"]
+        return "".join(printed).rpartition("\r")[2].strip()
+
+    execute.pid, execute.client, execute.manager = manager.provisioner.pid, client, manager
+    yield execute
+    client.stop_channels()
+    manager.shutdown_kernel(now=True)
+
+
+def test_in_a_real_kernel_from_first_launch_to_sigkill(kernel, eventually, bare):
+    launch_cell = "import nbkit\nranks = nbkit.launch()\nranks"  # shown, so IPython's history holds on to it
+    for _ in range(5):
+        kernel(launch_cell)
+    assert eventually(lambda: len(family(kernel.pid)) <= 4 + 2 + 2)  # guard, controller, monitor, parent; ranks; spares
+
+    # Another notebook's ranks are none of its business.
+    bare.run("mine = 1")
+    assert kernel(f"ranks.run('mine = 100'); print(ranks.run({SUM!r}))") == "[200, 200]"
+    assert bare.run(SUM) == [2, 2]
+
+    cell = kernel.client.execute("%%ranks\nimport time; time.sleep(99)")
+    time.sleep(1.5)
+    kernel.manager.interrupt_kernel()
+    reply = kernel.client.get_shell_msg(timeout=20)
+    assert (reply["parent_header"]["msg_id"], reply["content"]["ename"]) == (cell, "KeyboardInterrupt")
+    assert kernel("%%ranks\nmine") == "[ranks 0, 1] 100"
+
+    home = Path(kernel("print(ranks._started.group.pool.home)"))
+    kernel("%%ranks\nimport subprocess; child = subprocess.Popen(['sleep', '99'])")
+    kernel.client.execute("%%ranks\ndist.barrier() if rank else sum(range(10**12))")
+    time.sleep(1)
+    processes = family(kernel.pid)
+    os.kill(kernel.pid, 9)
+    assert eventually(lambda: not any(map(running, processes)) and not home.exists())
+
+
+def test_two_ranks_at_once_in_one_notebook(launch):
+    both = launch(), launch(world_size=3)
+    for ranks, value in zip(both, (1, 100), strict=True):
+        ranks.run(f"mine = {value}")
+    with ThreadPoolExecutor() as threads:
+        sums = list(threads.map(lambda ranks: {ranks.run(SUM)[0] for _ in range(30)}, both))
+    assert sums == [{2}, {300}]
+
+
+def test_many_switches_stay_level(bare, eventually):
+    def level():
+        assert eventually(lambda: len(pool_of(bare)._running) == len(pool_of(bare)._in_use) + 2)
+        time.sleep(1.5)
+        guard = psutil.Process(pool_of(bare)._guard.pid)
+        lasting = [psutil.Process(), guard, *guard.children()]
+        memory = sum(process.memory_info().rss for process in lasting) / 2**20
+        return len(family(guard.pid)), sum(p.num_fds() for p in lasting), len(os.listdir(pool_of(bare).home)), memory
+
+    for _ in range(5):
+        bare.restart()
+    *before, memory = level()
+    for _ in range(30):
+        bare.restart()
+    assert level() == pytest.approx((*before, memory), rel=0.02)
+
+
+def test_what_a_rank_started_ends_with_it(bare, eventually):
+    children = [psutil.Process(pid) for pid in bare.run("import subprocess; subprocess.Popen(['sleep', '99']).pid")]
+    bare.close()
+    assert eventually(lambda: not any(map(running, children)))
+
+
+def test_only_loopback_and_private_files(ranks):
+    ranks.switch(tp=2).train(1)
+    pool = pool_of(ranks)
+    sockets = [c for process in family(pool._guard.pid) for c in process.net_connections()]
+    assert {c.laddr.ip for c in sockets if c.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+    keys = list(pool.home.glob("security/*.json"))
+    assert keys and all('"curve_serverkey": "' in path.read_text() for path in keys)
+    assert all(path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO) == 0 for path in (pool.home, *keys))
+
+
+@pytest.mark.parametrize("which", [0, 1], ids=["warm parent", "controller"])
+def test_the_parent_or_the_controller_dies(bare, which, eventually):
+    pool = pool_of(bare)
+    processes = family(pool._guard.pid)
+    victim = sorted(psutil.Process(pool._guard.pid).children(), key=lambda process: process.pid)[which]
+    with pytest.raises(RankError, match=r"warm parent .* or their controller, has ended"):
+        bare.run(f"import os, time; rank or os.kill({victim.pid}, 9); time.sleep(99)", timeout=30)
+    assert eventually(lambda: not any(map(running, processes)) and not pool.home.exists())
+    assert bare.restart().run("rank") == [0, 1]
+
+
+def test_a_parent_that_cannot_fork_starts_ranks_cold_and_then_expires(tmp_path, monkeypatch, eventually):
+    (tmp_path / "spoilt.py").write_text("import os\nIMPORTED_BY = os.getpid()\ndef preload():\n    return False")
+    monkeypatch.setattr(pools, "IDLE_SECONDS", 0.5)
+    placement = Placement("cpu", 1)
+    pool = pools.pool_for("spoilt:preload", placement.parent_environ(), [str(tmp_path)])
+    group = Group(pool, placement)
+    group.join()
+    pool.keep_spares(1)
+    assert group.call("nbkit.processes.agent:execute", "<test>", "import spoilt; spoilt.IMPORTED_BY", ()) == group.pids
+    assert eventually(lambda: not pool._spares) and pool.alive
+    group.stop()
+    assert eventually(lambda: not pool.alive and not pool.home.exists())

@@ -1,0 +1,60 @@
+import pytest
+from IPython.core.interactiveshell import InteractiveShell
+
+from nbkit import RankError, SetupError, magic
+
+
+@pytest.fixture
+def cell():
+    shell = InteractiveShell.instance()
+    magic.register()
+
+    def cell(line, code):
+        shell.run_cell_magic("ranks", line, code)
+
+    cell.variables = shell.user_ns
+    yield cell
+    InteractiveShell.clear_instance()
+
+
+def test_push_pull_and_on(cell, launch, capsys):
+    launch(world_size=3)
+    cell.variables.update(a=1, b=10)
+    cell("--push a, b --pull c,d", "c, d = a + b * rank, rank\n'last'")
+    assert (cell.variables["c"], cell.variables["d"]) == ([1, 11, 21], [0, 1, 2])
+    assert "[ranks 0-2] 'last'" in capsys.readouterr().out
+    cell("--on 1,2 --pull c", "c += 1")
+    assert cell.variables["c"] == [12, 22]
+
+
+def test_expect(cell, bare, capsys):
+    cell(r"""--expect "'id': \d+, .*\{4\}" """, "assert False, {'id': 12, 'active': {4}}")
+    assert "AssertionError: {'id': 12" in capsys.readouterr().err
+    with pytest.raises(RankError, match="ran through"):
+        cell("--expect KeyError", "1")
+    with pytest.raises(RankError, match=r"(?s)ZeroDivisionError.*--expect wanted"):
+        cell("--expect KeyError", "1 / 0  # KeyError stands only in the source")
+
+
+def test_it_talks_to_the_newest_open_ranks(cell, launch):
+    first, second = launch(world_size=1), launch(world_size=2)
+    cell("--pull world_size", "pass")
+    assert cell.variables["world_size"] == [2, 2]
+    second.close()
+    cell("--pull world_size", "pass")
+    assert cell.variables["world_size"] == [1]
+    first.close()
+    with pytest.raises(SetupError, match="needs open ranks"):
+        cell("", "pass")
+
+
+@pytest.mark.parametrize("line", ["--of 1", "--expect (", "--expect 'open", "--on x", "--push missing"])
+def test_bad_options(cell, bare, line):
+    with pytest.raises(SetupError):
+        cell(line, "pass")
+
+
+def test_rich_output_is_shown_once(cell, bare, capsys):
+    cell("", "import pandas; pandas.DataFrame({'column': [7]})")
+    output = capsys.readouterr().out
+    assert output.count("column") == 1 and "[ranks 0, 1]" in output

@@ -1,0 +1,57 @@
+import pandas as pd
+import pytest
+
+import nbkit
+from nbkit import Setup, SetupError
+from nbkit.views.memory import by_device
+from nbkit.views.partitions import lines
+
+
+@pytest.fixture(scope="module")
+def tables():
+    with nbkit.launch(Setup("tiny-llama", stage=2)) as ranks:
+        ranks.train(1)
+        return ranks.partitions(), ranks.switch(stage=3, tp=2, world_size=4).partitions()
+
+
+def test_segments_are_the_tables_ranges(tables):
+    two, three = (lines(table) for table in tables)
+    query = ("model.layers.*.self_attn.q_proj.weight", (64, 64))
+    # Half of the model is the embedding, layer 0 and 32 elements of layer 1: the final norm has 64.
+    cut = (4096 + 32) / 8192
+    assert two[query][:2] == ([(0, cut, (0,)), (cut, 1, (1,))], "64×64, 2 layers end to end")
+    # TP slice 0 is sharded over ranks 0 and 2, slice 1 over ranks 1 and 3.
+    assert three[query][0] == [(0, 0.25, (0,)), (0.25, 0.5, (2,)), (0.5, 0.75, (1,)), (0.75, 1, (3,))]
+
+
+def test_seven_hundred_parameters_fold_into_a_dozen_lines(tables):
+    layer = tables[1][tables[1].parameter.str.contains("layers.0.")]
+    deep = pd.concat(layer.assign(parameter=layer.parameter.str.replace(".0.", f".{i}.")) for i in range(80))
+    assert deep.parameter.nunique() == 720
+    (axes,) = nbkit.plot.partitions(deep).axes
+    assert len(axes.get_yticklabels()) == 9
+
+
+def test_memory_bars_add_up_to_the_table(tables):
+    figure = nbkit.plot.memory(*tables)
+    assert [axes.get_title() for axes in figure.axes] == ["stage 2, 2 ranks", "stage 3, TP 2, 4 ranks"]
+    assert figure.axes[0].get_ylabel() == "held now (MiB)"
+    for axes, table in zip(figure.axes, tables, strict=True):
+        for bars, column in zip(axes.containers, ["param_bytes", "grad_bytes", "optimizer_bytes"], strict=True):
+            expected = table.groupby("global_rank")[column].sum() / 2**20
+            assert [bar.get_height() for bar in bars] == pytest.approx(expected.tolist())
+    assert len(nbkit.plot.memory(pd.concat(tables)).axes) == 2
+
+
+def test_offloaded_state_counts_on_its_own_device(tables):
+    held = by_device(tables[0].assign(param_device="cuda:0")).loc[0]
+    assert held.loc["cuda:0"].optimizer_bytes == held.loc["cpu"].param_bytes == 0
+    assert held.loc["cpu"].optimizer_bytes == tables[0].query("global_rank == 0").optimizer_bytes.sum()
+
+
+@pytest.mark.parametrize("draw", [nbkit.plot.memory, nbkit.plot.partitions])
+def test_names_stay_text_and_bad_tables_are_refused(tables, draw):
+    assert draw(tables[0].assign(setup=r"$\nonsense$"))._repr_png_().startswith(b"\x89PNG")
+    for bad in (tables[0].iloc[:0], tables[0][["parameter"]], pd.concat([tables[0]] * 2)):
+        with pytest.raises(SetupError):
+            draw(bad)
