@@ -139,7 +139,9 @@ class Request:
             pinned = [pin.partition("==")[0] for pin in self.pins]
             versions, adjustments = ask(group, "start:connect", self.placement.kind, pinned)[0]
             if self.resolved:
-                adjustments += self.resolved.adjustments + ask(group, "build:build", self.setup, self.resolved.config)[0]
+                adjustments += (
+                    self.resolved.adjustments + ask(group, "build:build", self.setup, self.resolved.config)[0]
+                )
         except BaseException:
             group.stop()
             raise

@@ -6,10 +6,12 @@ python scripts/notebooks.py demo                     run the tour; print its tab
 
 import base64
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 import nbformat
+from jupyter_client import AsyncKernelManager
 from nbclient import NotebookClient
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -20,7 +22,9 @@ def execute(notebook: nbformat.NotebookNode) -> nbformat.NotebookNode:
     """Run it top to bottom in a new kernel, and keep only the output that reads without one."""
     resources = {"metadata": {"path": ROOT / "notebooks"}}
     options = {"record_timing": False, "store_widget_state": False, "coalesce_streams": True}
-    NotebookClient(notebook, timeout=None, resources=resources, **options).execute()
+    with tempfile.TemporaryDirectory() as sockets:
+        kernel = AsyncKernelManager(transport="ipc", ip=f"{sockets}/kernel")
+        NotebookClient(notebook, kernel, timeout=None, resources=resources, **options).execute(cleanup_kc=True)
     for cell in notebook.cells:
         for output in list(cell.get("outputs", [])):
             output.get("data", {}).pop("application/vnd.jupyter.widget-view+json", None)

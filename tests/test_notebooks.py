@@ -6,6 +6,7 @@ import re
 import nbformat
 import psutil
 import pytest
+
 from notebooks import NOTEBOOKS, execute
 
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

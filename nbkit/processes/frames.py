@@ -41,7 +41,9 @@ def main_stack() -> list[traceback.FrameSummary]:
         dump.seek(0)
         main = next(block for block in dump.read().split("\n\n") if f"{threading.main_thread().ident:x} " in block)
     found = re.findall(r'File "(.*)", line (\d+) in (.*)', main)
-    return [traceback.FrameSummary(file.encode().decode("unicode_escape"), int(line), name) for file, line, name in found]
+    return [
+        traceback.FrameSummary(file.encode().decode("unicode_escape"), int(line), name) for file, line, name in found
+    ]
 
 
 def users_line(stack: list[traceback.FrameSummary]) -> str:

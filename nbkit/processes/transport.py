@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import ipyparallel
+from traitlets.log import get_logger
 
 
 class Transport(ipyparallel.Client):
@@ -20,7 +21,12 @@ class Transport(ipyparallel.Client):
         except (OSError, ValueError):
             time.sleep(0.02)
             return None
-        return cls(info, profile_dir=str(home), timeout=60)
+        # CURVE authenticates every connection, so the warning that messages are not signed as well is wrong here.
+        get_logger().addFilter(quiet := lambda record: "signing is disabled" not in str(record.msg))
+        try:
+            return cls(info, profile_dir=str(home), timeout=60)
+        finally:
+            get_logger().removeFilter(quiet)
 
     def __bool__(self) -> bool:
         return True  # a Client's length is its number of engines

@@ -54,14 +54,14 @@ def stuck(states: Sequence[State | None], finished: Sequence[bool]) -> bool:
     return bool(unrecorded or pending) or out_of_step(known)
 
 
-def describe(state: State | None, finished: bool) -> str:
+def describe(state: State | None, finished: bool, with_last_call: bool) -> str:
     """What one rank is doing, to follow `rank 0`."""
     if state is None:
         return "finished the cell" if finished else "is running, or does not answer"
     oldest = min(state.pending, default=None)
     call = f"{state.calls[oldest]} (collective {oldest[1]} of group {oldest[0]})" if oldest else None
     if finished:
-        last = next(reversed(state.calls), None)
+        last = next(reversed(state.calls), None) if with_last_call else None
         if call or not last:
             return f"finished the cell with {call} still open" if call else "finished the cell"
         return f"finished the cell; its last call was {state.calls[last]} (collective {last[1]} of group {last[0]})"

@@ -168,6 +168,10 @@ class Watchdog:
     def _failures(self) -> dict[int, Failure]:
         return {rank: reply.failure for rank, reply in sorted(self._replies.items()) if reply.failure}
 
+    def _cut_short(self) -> dict[int, Failure]:
+        """The failures that kept code from its end, which a value that cannot be sent does not."""
+        return {rank: failure for rank, failure in self._failures().items() if failure.kind != "PicklingError"}
+
     def _tracebacks(self) -> str:
         alike = defaultdict(list)
         for rank, failure in self._failures().items():
@@ -175,11 +179,11 @@ class Watchdog:
         return "\n\n".join(f"on {name_ranks(ranks)}:\n{f.traceback}{f.reason}" for f, ranks in alike.items())
 
     def _whereabouts(self) -> list[str]:
-        failures = self._failures()
+        failures, all_finished = self._cut_short(), len(self._replies) == len(self._engines)
         return [
             f"rank {r} raised {failures[r].kind}"
             if r in failures
-            else f"rank {r} {verdict.describe(self._states[r], r in self._replies)}"
+            else f"rank {r} {verdict.describe(self._states[r], r in self._replies, all_finished)}"
             for r in self._ranks
         ]
 
@@ -191,8 +195,7 @@ class Watchdog:
         return kind(self._report(headline), list(ranks), [*reasons, " ".join([headline, *self._whereabouts()])])
 
     def _stuck(self, headline: str) -> RankError:
-        failures = [rank for rank, failure in self._failures().items() if failure.kind != "PicklingError"]
-        if failures:  # in the middle of the code, so the exception is the cause and the wait only its effect
+        if failures := self._cut_short():  # then the exception is the cause, and the wait only its effect
             return self._error(RankError, "That left the ranks out of step.", failures)
         waiting = [r for r, s in enumerate(self._states) if r not in self._replies or (s and s.pending)]
         return self._error(StuckError, headline, waiting or self._ranks)

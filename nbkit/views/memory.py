@@ -20,12 +20,17 @@ def by_device(table: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(sums).fillna(0).astype("int64").sort_index()
 
 
-def _finding(labels: list[str], fullest: list[int]) -> str:
-    least, most = min(fullest), max(fullest)
-    if format_bytes(least) == format_bytes(most):
-        return f"The fullest rank holds {format_bytes(most)}"
-    best = labels[fullest.index(least)]
-    return f"The fullest rank holds from {format_bytes(most)} down to {format_bytes(least)} ({best})"
+def _finding(setups: list[tuple[str, pd.DataFrame]]) -> str:
+    """Of accelerators, where every setup has them, since it is their memory that runs out."""
+    what, totals = "rank", [held.sum(axis=1) for _, held in setups]
+    on_accelerators = [total.drop(["cpu", "nvme"], level="device", errors="ignore") for total in totals]
+    if all(map(len, on_accelerators)):
+        what, totals = "accelerator", on_accelerators
+    fullest = [total.groupby("global_rank").sum().max() for total in totals]
+    least, most = format_bytes(min(fullest)), format_bytes(max(fullest))
+    if least == most:
+        return f"The fullest {what} holds {most}"
+    return f"The fullest {what} drops from {most} to {least} with {setups[fullest.index(min(fullest))][0]}"
 
 
 def memory(*tables: pd.DataFrame) -> Figure:
@@ -50,8 +55,6 @@ def memory(*tables: pd.DataFrame) -> Figure:
         axes.set_title(textwrap.fill(plain(label), int(11 * share * width / (0.8 + sum(widths)))), fontsize=9)
         axes.spines[["top", "right"]].set_visible(False)
     all_axes[0].set(ylabel=f"held now ({unit})", ylim=(0, 1.12 * max(tallest, 1) / scale))
-    fullest = [held.sum(axis=1).groupby("global_rank").sum().max() for _, held in setups]
-    finding = _finding([label for label, _ in setups], fullest)
-    figure.suptitle(textwrap.fill(plain(finding), int(11 * width)), x=0.01, ha="left", fontsize=11)
+    figure.suptitle(textwrap.fill(plain(_finding(setups)), int(11 * width)), x=0.01, ha="left", fontsize=11)
     figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     return figure

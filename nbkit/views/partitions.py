@@ -17,6 +17,7 @@ from .style import rank_colour
 
 MAX_LINES = 60
 WHOLE = "#DDDDDD"
+_PLATE = {"fc": "white", "ec": "none", "pad": 0.8}
 Segment = tuple[float, float, tuple[int, ...]]  # from, to (as fractions of a line), and the ranks that own it
 
 
@@ -60,7 +61,7 @@ def lines(table: pd.DataFrame) -> dict[tuple[str, tuple], tuple[list[Segment], s
         notes = ["×".join(map(str, shape)) or "scalar"]
         notes += [f"{len(layers)} layers " + ("alike" if alike else "end to end")] * (len(layers) > 1)
         notes += [f"TP dim {first.tp_dim}"] * (not pd.isna(first.tp_dim)) + ["frozen"] * (not first.trainable)
-        notes += ["tied"] * bool(first.aliases) + ["in flight"] * (first.status == "INFLIGHT")
+        notes += ["tied"] * bool(first.aliases)
         result[name, shape] = layers[0] if alike else _end_to_end(layers), ", ".join(notes), first.numel * len(layers)
     return result
 
@@ -75,11 +76,24 @@ def _draw(axes: Any, y: int, segments: list[Segment], world_size: int) -> None:
         axes.add_artist(Rectangle((start, y - 0.4), end - start, 0.8, fill=False, ec="white", lw=0.8))
         label = "whole on every rank" if everyone else ", ".join(map(str, ranks))
         if end - start > 0.022 * len(label):
-            ink = "white" if colours[0] == rank_colour(0) else "black"
-            axes.text((start + end) / 2, y, label, ha="center", va="center", fontsize=8, color=ink, in_layout=False)
+            ink = "white" if colours == [rank_colour(0)] else "black"
+            _label(axes, (start + end) / 2, y, label, color=ink, bbox=_PLATE if len(colours) > 1 else None)
+
+
+def _label(axes: Any, x: float, y: int, text: str, **style: Any) -> None:
+    axes.text(x, y, text, ha="center", va="center", fontsize=8, in_layout=False, **style)
+
+
+def _oddities(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """The parameters in a state that a failure leaves behind."""
+    found = {"in flight": table[table.status == "INFLIGHT"], "empty": table[table.numel == 0]}
+    return {state: rows.drop_duplicates("parameter") for state, rows in found.items() if len(rows)}
 
 
 def _finding(table: pd.DataFrame) -> str:
+    if odd := _oddities(table):
+        counts = (f"{len(r)} parameter{'s are' if len(r) > 1 else ' is'} {state}" for state, r in odd.items())
+        return "; ".join(counts)
     owned = table.groupby("global_rank").shard_numel.sum()
     share = owned.max() / max(table.drop_duplicates("parameter").numel.sum(), 1)
     verb = "updates" if table.sharded.all() and table.status.isna().all() else "owns"
@@ -103,6 +117,10 @@ def partitions(table: pd.DataFrame) -> Figure:
             if key in found:
                 _draw(axes, y, found[key][0], world_size)
                 axes.text(1.01, y, found[key][1], va="center", fontsize=8, color="#555555")
+        for state, odd in _oddities(rows).items():
+            for key in {(fold(row.parameter), row.full_shape) for row in odd.itertuples()} & largest:
+                axes.add_artist(Rectangle((0, keys.index(key) - 0.4), 1, 0.8, fill=False, hatch="//", lw=1))
+                _label(axes, 0.5, keys.index(key), f" {state} ", weight="bold", bbox=_PLATE)
         first = axes is figure.axes[0]
         axes.set_yticks(range(len(keys)), [plain(name[-60:]) if first else "" for name, _ in keys], fontsize=8)
         left_out = f" (the {len(keys)} largest of {len(sizes)} kinds)" * (len(keys) < len(sizes))

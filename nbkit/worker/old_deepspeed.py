@@ -48,6 +48,7 @@ def load() -> None:
     finally:
         del sys.modules["triton"]
         sys.modules.update({"triton": triton} if triton else {})
+    sys.modules["deepspeed.runtime.zero.parameter_offload"].print_rank_0 = lambda *_, **__: None  # type: ignore[attr-defined]
     _wait_for_every_gather()
 
 

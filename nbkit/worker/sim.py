@@ -49,7 +49,9 @@ def _dispatch(operator: Any, *args: Any, **kwargs: Any) -> Any:
     for tensor, host in inputs.values():
         if host.shape != tensor.shape:  # the operator resized its output
             _as_sim(host, into=tensor)
-    return tree_map_only(torch.Tensor, lambda host: inputs[id(host)][0] if id(host) in inputs else _as_sim(host), result)
+    return tree_map_only(
+        torch.Tensor, lambda host: inputs[id(host)][0] if id(host) in inputs else _as_sim(host), result
+    )
 
 
 def _copy(source: torch.Tensor, destination: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
@@ -72,5 +74,7 @@ def install() -> torch.device:
     accelerator.current_device_name = lambda: str(device)
     accelerator.on_accelerator = lambda tensor: tensor.device == device
     for name, dtype in (("FloatTensor", torch.float32), ("ByteTensor", torch.uint8)):
-        setattr(type(accelerator), name, staticmethod(lambda data, dtype=dtype: torch.tensor(data, dtype=dtype).to(device)))
+        setattr(
+            type(accelerator), name, staticmethod(lambda data, dtype=dtype: torch.tensor(data, dtype=dtype).to(device))
+        )
     return device

@@ -114,5 +114,7 @@ def connect(kind: str, pinned: list[str]) -> tuple[dict[str, str], list[str]]:
     NAMESPACE["deepspeed"] = deepspeed
     # A pinned library that nothing has imported yet is the one that is first on the path.
     names = dict.fromkeys(["torch", "deepspeed", "transformers", "peft", *pinned])
-    versions = {n: str(getattr(sys.modules.get(n), "__version__", None) or importlib.metadata.version(n)) for n in names}
+    versions = {
+        n: str(getattr(sys.modules.get(n), "__version__", None) or importlib.metadata.version(n)) for n in names
+    }
     return versions, [old_deepspeed.ADJUSTMENT] * old_deepspeed.is_old()

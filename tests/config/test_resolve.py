@@ -35,7 +35,9 @@ def test_auto_values_are_the_trainers(tmp_path):
             **auto("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"),
         },
     }
-    args = TrainingArguments(tmp_path, learning_rate=0.3, per_device_train_batch_size=5, max_grad_norm=0.5, use_cpu=True)
+    args = TrainingArguments(
+        tmp_path, learning_rate=0.3, per_device_train_batch_size=5, max_grad_norm=0.5, use_cpu=True
+    )
     trainers = HfTrainerDeepSpeedConfig(copy.deepcopy(config))
     unset_hf_deepspeed_config()
     trainers.trainer_config_process(args)

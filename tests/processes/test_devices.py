@@ -46,7 +46,10 @@ def test_refusals(device, gpus, message):
 
 @pytest.mark.parametrize(
     ("membership", "folder", "limit", "used"),
-    [("0::/job/step", "job", "memory.max", "anon"), ("5:memory:/job", "memory/job", "memory.limit_in_bytes", "total_rss")],
+    [
+        ("0::/job/step", "job", "memory.max", "anon"),
+        ("5:memory:/job", "memory/job", "memory.limit_in_bytes", "total_rss"),
+    ],
 )
 def test_a_cgroup_limit_above_us_bounds_free_memory(tmp_path, membership, folder, limit, used):
     (tmp_path / "own").write_text(f"3:cpu:/elsewhere\n{membership}\n")

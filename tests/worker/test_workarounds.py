@@ -57,7 +57,9 @@ def test_autotp_deletes_adapters(plain):
 
 def test_autotp_splits_tied_logits(plain):
     plain.run("config = transformers.AutoConfig.from_pretrained(folder, tie_word_embeddings=True)")
-    code = "start(transformers.AutoModelForCausalLM.from_config(config), tensor_parallel=TP)(input_ids=ids).logits.shape"
+    code = (
+        "start(transformers.AutoModelForCausalLM.from_config(config), tensor_parallel=TP)(input_ids=ids).logits.shape"
+    )
     assert plain.run(code)[0][-1] == 512 // 2
 
 
