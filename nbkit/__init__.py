@@ -7,7 +7,7 @@ from . import magic
 from .errors import RankError, SetupError, StuckError
 
 if TYPE_CHECKING:
-    from . import plot
+    from . import embeddings, plot
     from .config.setup import Lora, Setup
     from .config.tiny import tiny
     from .explorer import explore
@@ -21,6 +21,7 @@ __all__ = [
     "Setup",
     "SetupError",
     "StuckError",
+    "embeddings",
     "explore",
     "launch",
     "local_partitions",

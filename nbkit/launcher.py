@@ -1,9 +1,10 @@
 """Check a request for ranks, and only then start them."""
 
+import contextlib
 import os
 import pickle
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -147,3 +148,13 @@ class Request:
             raise
         pool.keep_spares_soon(self.placement.size)
         return Started(group, versions, adjustments)
+
+
+@contextlib.contextmanager
+def throw_away() -> Iterator[Group]:
+    """One rank on the CPU, for work that needs the heavy libraries."""
+    group = Request(None, Placement("cpu", 1), ()).start().group
+    try:
+        yield group
+    finally:
+        group.stop(wait=False)

@@ -1,6 +1,7 @@
 """Pictures of nbkit's DataFrames. Each returns a matplotlib `Figure`."""
 
+from .views.embeddings import embeddings
 from .views.memory import memory
 from .views.partitions import partitions
 
-__all__ = ["memory", "partitions"]
+__all__ = ["embeddings", "memory", "partitions"]

@@ -42,14 +42,11 @@ def launch(
     """
     if not isinstance(setup, Setup | None):
         raise SetupError(f"launch takes a Setup, not a {type(setup).__name__}: launch(nbkit.Setup(model, ...)).")
-    gpus = () if device in ("cpu", "sim") else devices.visible_gpus()
-    placement = devices.place(device, validated("world_size", world_size, Count), gpus)
+    placement = devices.choose(device, validated("world_size", world_size, Count))
     earlier = magic.launched_by_this_cell()
     request = Request(setup, placement, pins, sum(ranks._host_memory() for ranks in earlier))
     for ranks in earlier:
         ranks.close()
-    if placement.why and gpus:
-        print(f"The ranks run on the CPU: {placement.why}.")
     return Ranks(request)
 
 

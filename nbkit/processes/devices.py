@@ -86,6 +86,15 @@ def visible_gpus() -> tuple[str, ...]:
     return tuple(name.strip() for name in visible.split(","))[:count] if visible else tuple(map(str, range(count)))
 
 
+def choose(device: str | Sequence[int], size: int) -> Placement:
+    wanted = os.environ.get("NBKIT_DEVICE", "").strip().lower() if device == "auto" else device
+    gpus = () if wanted in ("cpu", "sim") else visible_gpus()
+    placement = place(device, size, gpus)
+    if placement.why and gpus:
+        print(f"The ranks run on the CPU: {placement.why}.")
+    return placement
+
+
 def place(device: str | Sequence[int], size: int, gpus: tuple[str, ...]) -> Placement:
     """Resolve `launch`'s `device`, given the visible GPUs."""
     origin = "device"

@@ -68,7 +68,7 @@ def _zero_init(config: dict) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     level = deepspeed.utils.logger.level
     deepspeed.utils.logger.setLevel(logging.ERROR)
     try:
@@ -112,7 +112,7 @@ def build(setup: Setup, config: dict) -> list[str]:
     config = copy.deepcopy(config)
     own_seed = _seed(setup.seed, NAMESPACE["rank"] // setup.tp)  # the ranks of a TP group share batch and dropout
     adjustments: list[str] = []
-    with _quiet(), workarounds.while_building(setup, adjustments):
+    with quiet(), workarounds.while_building(setup, adjustments):
         model = NAMESPACE["model"] = _model(setup, config)
         NAMESPACE["batch"] = _batch(model, config["train_micro_batch_size_per_gpu"], own_seed)
         trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]

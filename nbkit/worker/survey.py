@@ -28,7 +28,8 @@ def _first_line(error: Exception) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
 
 
-def _skeleton(setup: Setup) -> torch.nn.Module:
+def skeleton(setup: Setup) -> torch.nn.Module:
+    """The model with no weights."""
     if callable(setup.model):
         try:
             with init_empty_weights():
@@ -101,7 +102,7 @@ def _block(path: str) -> str:
 
 def survey(setup: Setup) -> Facts:
     warnings.simplefilter("ignore")  # the ranks will give them
-    model = _skeleton(setup)
+    model = skeleton(setup)
     before = dict(model.named_modules(remove_duplicate=False))
     names = _leaf_names(model)
     tied = len(list(model.parameters())) < len(list(model.named_parameters(remove_duplicate=False)))
@@ -165,21 +166,23 @@ def _is_top(modules: dict[str, torch.nn.Module], name: str) -> bool:
     return not any(re.search(r"\.\d+\.", path) for path in modules if f".{path}".endswith(f".{name}"))
 
 
-def fetch_weights(setup: Setup) -> None:
-    """Download them once, before running ranks are given up for them."""
-    if not has_weights(source := setup.source):
-        return
-    huggingface_hub.utils.enable_progress_bars()
+def weight_files(source: str) -> list[str]:
+    """Where the weights are on this machine, after a download if need be."""
     try:
         hub.cached_file(source, "generation_config.json", _raise_exceptions_for_missing_entries=False)
         for name in _WEIGHTS:
             if found := hub.cached_file(source, name, _raise_exceptions_for_missing_entries=False):
-                if name.endswith(".json"):
-                    hub.get_checkpoint_shard_files(source, found)
-                return
+                return hub.get_checkpoint_shard_files(source, found)[0] if name.endswith(".json") else [found]
     except OSError as error:
-        raise SetupError(f"The weights of {setup.model!r} cannot be fetched: {_first_line(error)}") from None
-    raise SetupError(f"{setup.model!r} has no {' or '.join(_WEIGHTS[::2])}. For random weights, pass its config.json.")
+        raise SetupError(f"The weights of {source!r} cannot be fetched: {_first_line(error)}") from None
+    raise SetupError(f"{source!r} has no {' or '.join(_WEIGHTS[::2])}. For random weights, pass its config.json.")
+
+
+def fetch_weights(setup: Setup) -> None:
+    """Download them once, before running ranks are given up for them."""
+    if has_weights(setup.source):
+        huggingface_hub.utils.enable_progress_bars()
+        weight_files(setup.source)
 
 
 def check_config(config: dict) -> None:

@@ -101,7 +101,7 @@ def main(optimizer):
 
 def test_an_engine_of_the_users_own_is_found_after_their_code_fails(bare):
     bare.run(OWN_ENGINE)
-    with pytest.raises(SetupError, match="no 'engine'. Use 'net'"):
+    with pytest.raises(SetupError, match=r"no 'engine'. Use 'net'"):
         bare.partitions()
     with pytest.raises(RankError, match="untested ZeRO Optimizer"):  # half built
         bare.run("main(torch.optim.SGD(net.parameters()))")

@@ -1,0 +1,43 @@
+"""What the kernel and the ranks tell each other about an embeddings study."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from .chats import Chat
+from .setup import Setup
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    """A model's chat template and tokens, as a study will use them."""
+
+    template: str
+    end_token: str
+    template_end: str  # what the template itself closes a turn with
+    known_end_token: str | None
+    added: tuple[str, ...]  # tokens that the tokenizer lacks
+    token_ids: tuple[int, ...]  # the special tokens of a conversation
+    embedding: str  # module names, as PEFT wants them
+    head: str
+    tied: bool
+    fingerprint: str  # of the weights and the tokenizer
+    longest_answer: int
+    notes: tuple[str, ...]  # defaults that were taken
+
+
+@dataclass(frozen=True)
+class Job:
+    """One arm with one seed."""
+
+    setup: Setup
+    config: dict[str, Any]  # DeepSpeed's
+    sft: dict[str, Any]  # SFTConfig's
+    chat: ChatFormat
+    end_token: str
+    training: list[Chat]
+    held_out: list[Chat]
+    evaluate_at: list[int]
+    max_new_tokens: int
+    adapter: str  # the folder to save it in
+    title: str
+    runs_after: int
