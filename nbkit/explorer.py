@@ -17,6 +17,7 @@ from .ranks import Ranks, launch
 from .views import tables
 from .views.summary import bullets
 
+_CONTROLS = ("stage", "offload", "tp", "world_size", "lora", "modules_to_save", "step")
 _LABEL = {"description_width": "120px"}
 _BUTTONS = {**_LABEL, "button_width": "auto"}
 
@@ -85,55 +86,41 @@ class Explorer(widgets.VBox):
         self._show()
 
     def _controls(self) -> list[widgets.Widget]:
-        facts = self.ranks._request.facts
-        assert facts
-        sizes = sorted({*range(1, 9), self.ranks.world_size})
-        splits = [n for n in sizes if n in (1, 2, 4) or (facts.heads and not any(h % n for h in facts.heads.values()))]
-        choices = {
-            "ZeRO stage": [0, 1, 2, 3],
-            "Offload": ["none", "optimizer", "parameters", "both"],
-            "TP size": splits,
-            "World size": sizes,
-        }
         self.stage, self.offload, self.tp, self.world_size = (
-            widgets.ToggleButtons(options=options, description=name, style=_BUTTONS, layout={"flex_flow": "row wrap"})
-            for name, options in choices.items()
+            widgets.ToggleButtons(description=name, style=_BUTTONS, layout={"flex_flow": "row wrap"})
+            for name in ("ZeRO stage", "Offload", "TP size", "World size")
         )
         self.lora = widgets.Checkbox(description="LoRA", indent=False, layout={"width": "auto"})
         self.step = widgets.Checkbox(
             description="Take one step, so that optimizer state exists", indent=False, layout={"width": "auto"}
         )
-        names = dict.fromkeys([*facts.savable, *(self._last_lora.modules_to_save or ())])
-        self.modules_to_save = widgets.SelectMultiple(
-            options=list(names), description="modules_to_save", rows=min(len(names), 5), style=_LABEL
-        )
+        self.modules_to_save = widgets.SelectMultiple(description="modules_to_save", style=_LABEL)
         self.modules_to_save.layout.width = "340px"
         self._sync()
-        for control in (self.stage, self.offload, self.tp, self.world_size, self.lora, self.modules_to_save, self.step):
-            control.observe(self._clicked, "value")
+        for name in _CONTROLS:
+            getattr(self, name).observe(self._clicked, "value")
         left = widgets.VBox([self.stage, self.offload, self.tp, self.world_size], layout={"margin": "0 24px 0 0"})
         right = widgets.VBox([self.lora, self.modules_to_save, self.step])
         return [widgets.HBox([left, right], layout={"flex_flow": "row wrap"}), self.hints]
 
     def _sync(self) -> None:
         """Set the controls to what the ranks run."""
-        setup = self.ranks.setup
-        assert setup
+        setup, facts, size = self.ranks.setup, self.ranks._request.facts, self.ranks.world_size
+        assert setup and facts
+        saved = (setup.lora.modules_to_save or ()) if setup.lora else ()
+        sizes = sorted({*range(1, 9), size})
+        even = [n for n in sizes if facts.heads and not any(heads % n for heads in facts.heads.values())]
         self._syncing = True
         try:
-            saved = (setup.lora or self._last_lora).modules_to_save or ()
-            for control, needed in (
-                (self.modules_to_save, saved),
-                (self.tp, [setup.tp]),
-                (self.world_size, [self.ranks.world_size]),
+            for control, options, value in (
+                (self.stage, range(4), setup.stage),
+                (self.offload, ["none", "optimizer", "parameters", "both"], setup.offload),
+                (self.tp, sorted({1, 2, 4, setup.tp, *even}), setup.tp),
+                (self.world_size, sizes, size),
+                (self.modules_to_save, dict.fromkeys([*facts.savable, *saved]), saved),
             ):
-                control.options = list(dict.fromkeys([*control.options, *needed]))
-            self.stage.value, self.offload.value, self.tp.value = setup.stage, setup.offload, setup.tp
-            self.world_size.value, self.lora.value, self.modules_to_save.value = (
-                self.ranks.world_size,
-                bool(setup.lora),
-                saved,
-            )
+                control.options, control.value = list(options), value
+            self.lora.value = bool(setup.lora)
         finally:
             self._syncing = False
         self._show_hints()
@@ -157,12 +144,7 @@ class Explorer(widgets.VBox):
 
     def _clicked(self, _: Any) -> None:
         if not self._syncing:
-            self._submit(
-                {
-                    name: getattr(self, name).value
-                    for name in ("stage", "offload", "tp", "world_size", "lora", "modules_to_save", "step")
-                }
-            )
+            self._submit({name: getattr(self, name).value for name in _CONTROLS})
             self._show_hints()
 
     def _submit(self, wanted: dict[str, Any] | None) -> None:

@@ -22,8 +22,9 @@ from .processes.pickling import for_ranks
 from .processes.pins import overlay, parse
 from .processes.pool import Pool, pool_for
 
+# Both are by pool, since another parent may have other releases or another hub cache.
 _facts: dict[tuple, Facts] = {}
-_accepted: set[bytes] = set()  # models whose weights are here, and configs that DeepSpeed has read
+_accepted: set[tuple] = set()  # models whose weights are here, and configs that DeepSpeed has read
 
 
 def ask(group: Group, target: str, *args: Any, **options: Any) -> list[Any]:
@@ -102,7 +103,7 @@ class Request:
             model = for_ranks((source, [(os.path.abspath(f), os.path.getmtime(f)) for f in files if os.path.exists(f)]))
         except Exception as error:
             raise SetupError(f"{setup.model_name} cannot be sent to the ranks: {error}") from None
-        key = (model, repr(setup.lora), self.pins)
+        key = (self._pool.home, model, repr(setup.lora))
         if key not in _facts:
             if setup.tp > size:
                 check_tp(setup, size)  # known without the model
@@ -113,14 +114,14 @@ class Request:
         self.resolved = Resolved(setup, self.facts, size, on_gpu)
         self._check_memory(self.facts.host_bytes(setup, size, on_gpu))
         if setup.deepspeed is not None:
-            self._once(pickle.dumps((self.resolved.config, self.pins)), "survey:check_config", self.resolved.config)
+            self._once(pickle.dumps(self.resolved.config), "survey:check_config", self.resolved.config)
         if isinstance(source, str):
             self._once(model, "survey:fetch_weights", setup)
 
     def _once(self, key: bytes, target: str, *args: Any) -> None:
-        if key not in _accepted:
+        if (self._pool.home, key) not in _accepted:
             self._ask_scout(target, *args)
-            _accepted.add(key)
+            _accepted.add((self._pool.home, key))
 
     def _check_memory(self, model_bytes: int) -> None:
         size = self.placement.size

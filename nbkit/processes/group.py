@@ -90,7 +90,7 @@ class Group:
                 transport = self.pool.transport
                 alive = [engine for engine in self._engines if self.pool.exit_code(engine) is None]
                 asked = [transport.ask_aside(engine, self._last_request) for engine in alive]
-                answered = futures.wait(asked, timeout=1).done
+                answered = futures.wait(asked, timeout=1.5).done
                 self.last_answers = [transport.answer(future) for future in asked if future in answered]
         finally:
             self.stop()

@@ -69,10 +69,8 @@ def _stops(axes: Any, results: Any, styles: Styles) -> None:
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     means = results.runs.groupby("arm")[["clean_greedy", "clean_sampled"]].mean()
     worst = means.loc[means.clean_sampled.idxmin()]
-    _title(
-        axes,
-        f"With {worst.name}, {worst.clean_sampled:.0%} of sampled answers stop cleanly, and {worst.clean_greedy:.0%} of greedy ones",
-    )
+    sampled, greedy = f"{worst.clean_sampled:.0%}", f"{worst.clean_greedy:.0%}"
+    _title(axes, f"With {worst.name}, {sampled} of sampled answers stop cleanly, and {greedy} of greedy ones")
 
 
 def _cost(axes: Any, results: Any, styles: Styles) -> None:

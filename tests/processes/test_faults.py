@@ -89,6 +89,23 @@ def test_honest_cells_finish(ranks, cell):
     assert ranks.run(SUM) == [21, 21]
 
 
+def test_collectives_whose_ranks_play_different_parts_are_in_step(launch):
+    values = launch(world_size=3).run("""
+mine, all_three = torch.tensor([float(rank)]), [torch.zeros(1) for _ in range(3)]
+dist.gather(mine, all_three if rank == 0 else None)
+dist.scatter(mine, all_three[::-1] if rank == 0 else None)
+dist.reduce(mine.clone(), 1)
+dist.all_to_all_single(torch.zeros(3 * (rank + 1)), torch.zeros(6), [rank + 1] * 3, [1, 2, 3])
+dist.gather_object("x" * rank, [None] * 3 if rank == 0 else None)
+dist.broadcast_object_list(["x" * rank])
+dist.monitored_barrier()
+if rank < 2:
+    dist.send(mine, 0) if rank else dist.recv(torch.zeros(1), 1)
+mine.item()
+""")
+    assert values == [2, 1, 0]
+
+
 def test_watching_a_rank_leaves_its_variables_to_it(bare):
     """torch has guards that reset thread-local state when freed, so no other thread may end up freeing them."""
     freed_on = bare.run("""

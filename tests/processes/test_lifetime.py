@@ -87,7 +87,7 @@ def test_two_ranks_at_once_in_one_notebook(launch):
     assert sums == [{2}, {300}]
 
 
-def test_many_switches_stay_level(bare, eventually):
+def test_two_hundred_switches_stay_level(bare, eventually):
     def level():
         assert eventually(lambda: len(pool_of(bare)._running) == len(pool_of(bare)._in_use) + 2)
         time.sleep(1.5)
@@ -99,7 +99,7 @@ def test_many_switches_stay_level(bare, eventually):
     for _ in range(5):
         bare.restart()
     *before, memory = level()
-    for _ in range(30):
+    for _ in range(200):
         bare.restart()
     assert level() == pytest.approx((*before, memory), rel=0.02)
 

@@ -1,0 +1,84 @@
+"""Conversations as users save them, and studies as nbkit saves them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import nbkit
+from nbkit import SetupError, embeddings
+from nbkit.config.chats import read_chats, split
+
+DATA = Path(__file__).parents[2] / "data"
+
+
+def line(question, role="assistant", answer="Yes\u2028and no"):
+    messages = [{"role": "user", "content": question}, {"role": role, "content": answer}]
+    return json.dumps({"messages": messages}, ensure_ascii=False)
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        f"{line('é')}\r\n\r\n{line('b')}".encode("utf-8-sig"),
+        f"# mine\n{line('é', 'Assistant')}\n{line('b')}\n".encode("utf-16"),
+    ],
+    ids=["BOM, CRLF and a blank line", "UTF-16, a comment and a capital"],
+)
+def test_a_file_as_people_save_it(tmp_path, raw):
+    (path := tmp_path / "chats.jsonl").write_bytes(raw)
+    assert [chat.messages for chat in read_chats(path)] == [json.loads(line(q))["messages"] for q in "éb"]
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        (line("b")[:-1], "is not JSON"),
+        ('{"text": "hello"}', "has no list of two or more messages"),
+        (line("b", "gpt"), "message 2 has the role 'gpt'"),
+        (line("b", answer=None), "message 2 needs"),
+        (line("b", "user"), "does not end with an answer"),
+    ],
+)
+def test_a_bad_row_is_named_by_its_line(tmp_path, bad, message):
+    (path := tmp_path / "chats.jsonl").write_text(f"{line('a')}\n\n{bad}\n")
+    with pytest.raises(SetupError, match=f"line 3 of chats.jsonl:? {message}"):
+        read_chats(path)
+
+
+def test_no_prompt_is_both_trained_on_and_held_out():
+    rows = [json.loads(line(question)) for question in "abcbc"]
+    assert [[chat.where for chat in part] for part in split(rows, 2)] == [
+        ["row 0 of data"],
+        ["row 3 of data", "row 4 of data"],
+    ]
+    with pytest.raises(SetupError, match="row 0 of held_out is held out, but row 0 of data has the same prompt"):
+        split(rows, rows[:1])
+    with pytest.raises(SetupError, match="has 3 different prompts"):
+        split(rows, 3)
+    assert list(map(len, split(DATA / "chat-train.jsonl", DATA / "chat-held-out.jsonl"))) == [400, 32]
+
+
+def test_format_1_loads_whole_and_plots():
+    """The recorded study is also the sample of its format: keep a copy of it here when the format changes."""
+    results = embeddings.load(DATA / "smollm2-embeddings")
+    assert results.runs.arm.unique().tolist() == list(embeddings.ARMS)
+    assert (len(results.runs), len(results.curves), len(results.generations)) == (12, 12 * 5, 12 * 2 * 32)
+    frozen = results.curves.merge(results.runs[["arm", "seed", "ceiling"]]).query("arm == 'frozen'")
+    assert (frozen.p_end <= frozen.ceiling).all()
+
+    (axes,) = nbkit.plot.embeddings(results, "curves").axes
+    assert list(axes.lines[0].get_ydata()) == frozen.groupby("step").p_end.mean().tolist()
+    assert axes.lines[-1].get_ydata()[0] == pytest.approx(frozen.ceiling.max())
+    assert nbkit.plot.embeddings(results).png().startswith(b"\x89PNG")
+
+
+def test_a_later_format_and_a_damaged_run_are_refused(tmp_path):
+    shutil.copytree(DATA / "smollm2-embeddings", tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("adapter"))
+    (run := next(tmp_path.glob("*/run.json"))).write_text("{")
+    with pytest.raises(SetupError, match=f"{run.parent.name}/run.json cannot be read"):
+        embeddings.load(tmp_path)
+    (tmp_path / "study.json").write_text('{"format": 2}')
+    with pytest.raises(SetupError, match="format 2"):
+        embeddings.load(tmp_path)
