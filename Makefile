@@ -27,10 +27,10 @@ lint: $(READY)
 	$(BIN)/mypy
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist worksteal
 
 quick: lint
-	$(BIN)/pytest -m "not slow and not notebook"
+	$(BIN)/pytest -n 2 -m "not slow and not notebook"
 
 test-gpu: $(READY)
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"

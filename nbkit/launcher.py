@@ -147,7 +147,7 @@ class Request:
         except BaseException:
             group.stop()
             raise
-        pool.keep_spares_soon(self.placement.size)
+        pool.keep_spares_soon(self.placement.size + 2)  # two more let quick switches overlap with the next start
         return Started(group, versions, adjustments)
 
 

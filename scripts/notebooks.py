@@ -27,7 +27,9 @@ def execute(notebook: nbformat.NotebookNode) -> nbformat.NotebookNode:
         NotebookClient(notebook, kernel, timeout=None, resources=resources, **options).execute(cleanup_kc=True)
     for cell in notebook.cells:
         for output in list(cell.get("outputs", [])):
-            output.get("data", {}).pop("application/vnd.jupyter.widget-view+json", None)
+            data = output.get("data", {})
+            if data.pop("application/vnd.jupyter.widget-view+json", None) and "text/html" not in data:
+                cell.outputs.remove(output)  # a widget with no snapshot
             if output.output_type == "stream":  # drop the status lines that were overwritten
                 output.text = "\n".join(line.rpartition("\r")[2].rstrip() for line in output.text.split("\n"))
                 if not output.text:

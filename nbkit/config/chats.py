@@ -1,5 +1,6 @@
 """Read a user's conversations: JSON Lines of `messages`, a `datasets.Dataset` or a list."""
 
+import io
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -30,7 +31,9 @@ def _lines(path: Path) -> Iterator[tuple[str, Any]]:
         text = raw.decode(json.detect_encoding(raw))
     except (OSError, UnicodeError) as error:
         raise SetupError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
-    for number, line in enumerate(text.split("\n"), 1):  # not splitlines: U+2028 may stand inside a string
+    for number, line in enumerate(
+        io.StringIO(text, newline=None), 1
+    ):  # not splitlines: U+2028 may stand inside a string
         if line.strip() and not line.lstrip().startswith(("#", "//")):
             where = f"line {number} of {path.name}"
             try:

@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import SetupError, one_of
 from .facts import Facts
 from .files import ignored_keys, leaves
-from .setup import OFFLOAD_KEYS, Count, Setup, offload_device, validated
+from .setup import OFFLOAD_KEYS, Amount, Count, Setup, offload_device, validated
 
 LR, MICRO_BATCH_SIZE, MAX_GRAD_NORM = 1e-3, 2, 1.0
 TOTAL_STEPS = 1000  # for a scheduler's "auto": a notebook's run has no planned end
@@ -127,6 +127,7 @@ class Resolved:
         setup, lr = self._setup, learning_rate(self._setup)
         if setup.max_grad_norm is not None or self._get("gradient_clipping") in (None, "auto"):
             self._set("gradient_clipping", MAX_GRAD_NORM if setup.max_grad_norm is None else setup.max_grad_norm)
+        self.config["gradient_clipping"] = validated("gradient_clipping", self.config["gradient_clipping"], Amount)
         if "optimizer" not in self.config:  # the Trainer's default
             self.config["optimizer"] = {"type": "AdamW", "params": {"lr": lr, "weight_decay": 0.0, "torch_adam": True}}
         elif str(self._get("optimizer.type")).lower() in ("adam", "adamw") and not self.compiles_adam:

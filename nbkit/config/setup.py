@@ -18,7 +18,8 @@ from .tiny import TINY, tiny
 def _whole(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("it should be a number")
-    return int(value) if isinstance(value, numbers.Integral) else value
+    whole = isinstance(value, numbers.Integral) or (isinstance(value, str) and value.strip().isdecimal())
+    return int(value) if whole else value
 
 
 _Whole = BeforeValidator(_whole)

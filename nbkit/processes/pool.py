@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 IDLE_SECONDS = 900.0  # after this long with no launch, spares end; so does the parent, if it has no ranks
 REGISTER_SECONDS = 90
-SPARES_AFTER = 0.25
+SPARES_AFTER = 0.15
 # Libraries read these at import, so a change needs another parent.
 _READ_AT_IMPORT = ("HF_", "TRANSFORMERS_", "DS_", "TORCH_", "PYTORCH_", "PYTHON", "LD_", "XDG_CACHE_HOME", "HOME")
 _pools: dict[tuple, "Pool"] = {}

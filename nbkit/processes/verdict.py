@@ -51,6 +51,8 @@ def stuck(states: Sequence[State | None], finished: Sequence[bool]) -> bool:
         return len({state.groups_made for state in known}) > 1
     if len(unrecorded) > 1:  # they may be talking to each other, unless all of them listen or all of them send
         return calls in ({"recv"}, {"send"}) and len(unrecorded) < len(states)
+    if calls - {"recv", "send", "wait"}:  # in a collective that is not recorded yet: NCCL is still connecting
+        return len(done) == len(states) - 1
     return bool(unrecorded or pending) or out_of_step(known)
 
 

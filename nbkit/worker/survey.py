@@ -11,6 +11,7 @@ import pydantic
 import torch
 import transformers
 from accelerate import init_empty_weights
+from deepspeed.runtime import lr_schedules
 from deepspeed.runtime.config import DEEPSPEED_OPTIMIZERS, DeepSpeedConfig
 from deepspeed.runtime.lr_schedules import VALID_LR_SCHEDULES
 from transformers.utils import hub
@@ -21,6 +22,7 @@ from ..errors import SetupError, suggest
 from .build import add_lora, has_weights, model_config
 
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+_DEEPSPEEDS_OWN = ("torch_adam", "adam_w_mode", "fp32_optimizer_states")
 _TP_STYLES = {"colwise", "rowwise", "colwise_gather_output", "colwise_rep", "embedding_rowwise"}
 
 
@@ -201,6 +203,14 @@ def check_config(config: dict) -> None:
     ):
         if section in config and name not in valid:
             raise SetupError(f"The config's {section}.type is {name!r}, which is unknown. {suggest(str(name), valid)}")
+    try:  # DeepSpeed passes these on unread
+        options = dict(parsed.optimizer_params or {})
+        options = {k: v for k, v in options.items() if k not in _DEEPSPEEDS_OWN} if options.get("torch_adam") else {}
+        optimizer = torch.optim.AdamW([torch.zeros(1)], **options)
+        if parsed.scheduler_name in VALID_LR_SCHEDULES:
+            getattr(lr_schedules, parsed.scheduler_name)(optimizer, **(parsed.scheduler_params or {}))
+    except (TypeError, ValueError) as error:
+        raise SetupError(f"The config's optimizer or scheduler params are not valid: {_first_line(error)}") from None
     for section in (parsed.zero_config.offload_param, parsed.zero_config.offload_optimizer):
         if section and section.device == "nvme" and not os.access(Path(section.nvme_path or "/-"), os.W_OK):
             raise SetupError(f"The config's nvme_path, {section.nvme_path}, is not a folder that you can write to.")

@@ -6,11 +6,13 @@ import json
 import logging
 import os
 import re
+import signal
 import socket
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import tracemalloc
 from pathlib import Path
@@ -154,6 +156,19 @@ def faults(ranks):
             ranks.run(cell)
         report(f"error for {name}", f"{time.perf_counter() - start:.1f} s")
         ranks.restart()
+    threading.Timer(1, signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT]).start()
+    start = time.perf_counter() + 1
+    with contextlib.suppress(KeyboardInterrupt):
+        ranks.run("__import__('time').sleep(99 * rank); dist.barrier()")
+    report("the prompt after an interrupt in a collective", f"{time.perf_counter() - start:.1f} s")
+
+
+def pinned(ranks):
+    ranks.switch(pins=["deepspeed==0.14.2"])
+    stages = iter(range(4))
+    seconds = median(lambda: ranks.switch(stage=next(stages)).partitions(), 4, pause=3)
+    report("switch on DeepSpeed 0.14.2, after a 3 s pause", f"{seconds:.2f} s")
+    ranks.switch(pins=[])
 
 
 if __name__ == "__main__":
@@ -163,4 +178,5 @@ if __name__ == "__main__":
     peers(ranks)
     asyncio.run(jupyter_distributed())
     faults(ranks)
+    pinned(ranks)
     tables(ranks)

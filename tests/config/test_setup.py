@@ -31,6 +31,7 @@ def test_switches_come_from_arguments_then_the_config_then_defaults():
     assert switches(own.replace(stage=numpy.int64(1), dtype="FP32")) == (1, "optimizer", 2, "fp32")
     assert own.replace(stage=1).replace(stage=None) == own
     assert Setup("m", deepspeed={"zero_optimization": {"stage": "auto", "cpu_offload": True}}).offload == "optimizer"
+    assert Setup("m", deepspeed={"zero_optimization": {"stage": "1"}}).stage == 1
 
 
 def test_a_setup_is_frozen_and_shares_nothing():

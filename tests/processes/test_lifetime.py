@@ -55,7 +55,7 @@ def test_in_a_real_kernel_from_first_launch_to_sigkill(kernel, eventually, bare)
     launch_cell = "import nbkit\nranks = nbkit.launch()\nranks"  # shown, so IPython's history holds on to it
     for _ in range(5):
         kernel(launch_cell)
-    assert eventually(lambda: len(family(kernel.pid)) <= 4 + 2 + 2)  # guard, controller, monitor, parent; ranks; spares
+    assert eventually(lambda: len(family(kernel.pid)) <= 4 + 2 + 4)  # guard, controller, monitor, parent; ranks; spares
 
     # Another notebook's ranks are none of its business.
     bare.run("mine = 1")
@@ -89,7 +89,7 @@ def test_two_ranks_at_once_in_one_notebook(launch):
 
 def test_two_hundred_switches_stay_level(bare, eventually):
     def level():
-        assert eventually(lambda: len(pool_of(bare)._running) == len(pool_of(bare)._in_use) + 2)
+        assert eventually(lambda: len(pool_of(bare)._running) == len(pool_of(bare)._in_use) + 4)
         time.sleep(1.5)
         guard = psutil.Process(pool_of(bare)._guard.pid)
         lasting = [psutil.Process(), guard, *guard.children()]
