@@ -127,8 +127,8 @@ class Explorer(widgets.VBox):
 
     def _show_hints(self) -> None:
         """Say which choices will not work with the others, and why."""
-        setup, hints = self.ranks.setup, []
-        assert setup
+        setup, facts, hints = self.ranks.setup, self.ranks._request.facts, []
+        assert setup and facts
         self.modules_to_save.disabled = not self.lora.value
         if not self.lora.value:
             hints.append("modules_to_save needs LoRA: without it, every parameter trains.")
@@ -136,7 +136,7 @@ class Explorer(widgets.VBox):
             hints.append("Offloading the parameters needs stage 3; offloading the optimizer, stage 1 or higher.")
         for tp in self.tp.options:
             try:
-                check_tp(setup.replace(tp=tp), self.world_size.value, self.ranks._request.facts)
+                check_tp(setup.replace(tp=tp), self.world_size.value, facts)
             except SetupError as error:
                 hints.append(str(error))
                 break

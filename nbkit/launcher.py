@@ -12,7 +12,7 @@ from typing import Any
 from tqdm import tqdm
 
 from .config.facts import RANK_OVERHEAD, Facts
-from .config.resolve import Resolved, check_tp
+from .config.resolve import Resolved
 from .config.setup import Setup
 from .errors import RankError, SetupError
 from .processes import devices
@@ -105,8 +105,6 @@ class Request:
             raise SetupError(f"{setup.model_name} cannot be sent to the ranks: {error}") from None
         key = (self._pool.home, model, repr(setup.lora))
         if key not in _facts:
-            if setup.tp > size:
-                check_tp(setup, size)  # known without the model
             if len(_facts) >= 32:
                 _facts.clear()
             _facts[key] = self._ask_scout("survey:survey", setup)

@@ -19,12 +19,12 @@ def learning_rate(setup: Setup) -> float:
     return LR if setup.lr is None else setup.lr
 
 
-def check_tp(setup: Setup, world_size: int, facts: Facts | None = None) -> None:
+def check_tp(setup: Setup, world_size: int, facts: Facts) -> None:
     if setup.tp == 1:
         return
-    if facts and facts.tp_refusal and not _own_tp_rules(setup):
+    if facts.tp_refusal and not _own_tp_rules(setup):
         raise SetupError(f"tp={setup.tp} is refused: {facts.tp_refusal}")
-    heads = facts.heads if facts else {}
+    heads = facts.heads
     for kind, count in heads.items():
         if count % setup.tp:
             valid = [n for n in range(1, count + 1) if not any(other % n for other in heads.values())]

@@ -22,11 +22,12 @@ class Transport(ipyparallel.Client):
             time.sleep(0.02)
             return None
         # CURVE authenticates every connection, so the warning that messages are not signed as well is wrong here.
-        get_logger().addFilter(quiet := lambda record: "signing is disabled" not in str(record.msg))
+        logger: Any = get_logger()
+        logger.addFilter(quiet := lambda record: "signing is disabled" not in str(record.msg))
         try:
             return cls(info, profile_dir=str(home), timeout=60)
         finally:
-            get_logger().removeFilter(quiet)
+            logger.removeFilter(quiet)
 
     def __bool__(self) -> bool:
         return True  # a Client's length is its number of engines

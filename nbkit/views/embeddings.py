@@ -3,6 +3,7 @@
 import textwrap
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter, PercentFormatter
@@ -134,7 +135,7 @@ def embeddings(results: Any, panel: str | None = None) -> Figure:
     own = [arm for arm in arms if arm not in _BUILT_IN]
     styles = {arm: _BUILT_IN.get(arm) or _OTHERS[own.index(arm) % len(_OTHERS)] for arm in arms}
     figure = Picture(figsize=(7.2, 4.1) if panel else (14.2, 8), layout="constrained")
-    all_axes = [figure.subplots()] if panel else [part.subplots() for part in figure.subfigures(2, 2).flat]
+    all_axes = [figure.subplots()] if panel else [part.subplots() for part in np.array(figure.subfigures(2, 2)).flat]
     for axes, name in zip(all_axes, [panel] if panel else _PANELS, strict=True):
         _PANELS[name](axes, results, styles)
     settings, seeds = results.settings, results.runs.seed.nunique()

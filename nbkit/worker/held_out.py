@@ -10,7 +10,7 @@ from ..config.chats import Chat
 from .ceiling import special_tokens
 from .chat_format import render
 
-DECODERS = {
+DECODERS: dict[str, dict[str, Any]] = {
     "greedy": {"do_sample": False},
     "sampled": {"do_sample": True, "temperature": 0.7, "top_p": 0.9, "top_k": 50},
 }
