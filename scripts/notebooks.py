@@ -5,6 +5,7 @@ python scripts/notebooks.py demo                     run the tour; print its tab
 """
 
 import base64
+import io
 import sys
 import tempfile
 import time
@@ -13,6 +14,7 @@ from pathlib import Path
 import nbformat
 from jupyter_client import AsyncKernelManager
 from nbclient import NotebookClient
+from PIL import Image
 
 ROOT = Path(__file__).resolve().parents[1]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -37,10 +39,20 @@ def execute(notebook: nbformat.NotebookNode) -> nbformat.NotebookNode:
     return notebook
 
 
+def shrink(notebook: nbformat.NotebookNode) -> nbformat.NotebookNode:
+    """Give each picture a palette, which makes it a third of the size."""
+    for output in (output for cell in notebook.cells for output in cell.get("outputs", [])):
+        if png := output.get("data", {}).get("image/png"):
+            picture = Image.open(io.BytesIO(base64.b64decode(png))).convert("RGB")
+            picture.quantize(64, Image.Quantize.FASTOCTREE).save(small := io.BytesIO(), "png", optimize=True)
+            output.data["image/png"] = base64.b64encode(small.getvalue()).decode()
+    return notebook
+
+
 def refresh(paths: list[Path]) -> None:
     for path in paths:
         start = time.monotonic()
-        nbformat.write(execute(nbformat.read(path, 4)), path)
+        nbformat.write(shrink(execute(nbformat.read(path, 4))), path)
         print(f"{path.name}: {time.monotonic() - start:.0f} s")
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import tempfile
 import time
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -109,9 +110,11 @@ def run(job: Job) -> dict[str, Any]:
     assert setup.lora
     datasets.disable_progress_bars()
     transformers.logging.set_verbosity_error()
+    warnings.filterwarnings("ignore", "Model has `tie_word_embeddings=True`")  # untying is what that arm is about
     show(f"{job.title}: loading")
     with tempfile.TemporaryDirectory() as scratch, quiet(), workarounds.while_building(setup, []):
         args = trl.SFTConfig(scratch, deepspeed=job.config, use_cpu=device.type == "cpu", **job.sft)  # starts zero.Init
+        args.log_level_replica = job.sft.get("log_level_replica", "error")
         tokenizer = tokenizer_for(setup.source, job.chat, job.end_token)
         model = transformers.AutoModelForCausalLM.from_pretrained(
             setup.source, dtype=DTYPES[setup.dtype], local_files_only=True
