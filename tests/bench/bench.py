@@ -85,15 +85,17 @@ def steps(ranks):
     report("stage-3 step, nbkit", f"{min(ours) * 1000:.0f} ms", f"{min(ours) / min(theirs):.2f} of torchrun's")
 
 
-def idle():
+def idle(ranks):
     time.sleep(3)
-    family = psutil.Process().children(recursive=True)
+    own = [psutil.Process(pid) for pid in ranks.run("import os; os.getpid()")]
+    groups = {"the 2 ranks": own, "the whole pool": psutil.Process().children(recursive=True)}
 
     def used():
-        return sum(sum(process.cpu_times()[:2]) for process in family)
+        return [sum(sum(process.cpu_times()[:2]) for process in group) for group in groups.values()]
 
     before, _, after = used(), time.sleep(10), used()
-    report(f"idle, all {len(family)} processes together", f"{(after - before) * 10:.1f} %", "of a core")
+    for (name, group), start, end in zip(groups.items(), before, after, strict=True):
+        report(f"idle, {name} ({len(group)} processes)", f"{(end - start) * 10:.1f} %", "of a core")
 
 
 def peers(ranks):
@@ -173,7 +175,7 @@ def pinned(ranks):
 
 if __name__ == "__main__":
     ranks = launches()
-    idle()
+    idle(ranks)
     steps(ranks)
     peers(ranks)
     asyncio.run(jupyter_distributed())
