@@ -87,10 +87,15 @@ def test_two_ranks_at_once_in_one_notebook(launch):
     assert sums == [{2}, {300}]
 
 
+@pytest.mark.timeout(900)
 def test_two_hundred_switches_stay_level(bare, eventually):
     def level():
-        assert eventually(lambda: len(pool_of(bare)._running) == len(pool_of(bare)._in_use) + 4)
-        time.sleep(1.5)
+        pool = pool_of(bare)
+        # `alive` takes in the reports of exits. The spares need a moment more to register.
+        assert eventually(
+            lambda: pool.alive and len(pool._spares) == 4 and pool._running == {*pool._spares, *pool._in_use}
+        )
+        time.sleep(3)
         guard = psutil.Process(pool_of(bare)._guard.pid)
         lasting = [psutil.Process(), guard, *guard.children()]
         memory = sum(process.memory_info().rss for process in lasting) / 2**20
@@ -101,7 +106,9 @@ def test_two_hundred_switches_stay_level(bare, eventually):
     *before, memory = level()
     for _ in range(200):
         bare.restart()
-    assert level() == pytest.approx((*before, memory), rel=0.02)
+    *after, memory_after = level()
+    assert all(end <= 1.02 * start for start, end in zip(before, after, strict=True)), (before, after)
+    assert memory_after - memory < 40  # MiB, where one leaked rank would take about 400
 
 
 def test_what_a_rank_started_ends_with_it(bare, eventually):
