@@ -6,14 +6,12 @@ import os
 import re
 import textwrap
 import tomllib
-import traceback
 from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
-from ..errors import SetupError
+from .logs import SIZE_LIMIT, read_log, refuse_unless_a_log
 
-SIZE_LIMIT = 20_000_000  # characters
 CONFIDENCES = ("certain", "likely", "possible")
 
 # Every repeat is bounded or cannot fail, so that the time stays linear.
@@ -73,7 +71,7 @@ def catalogue() -> dict[str, Any]:
 
 
 def _plain(log: str) -> str:
-    """The log without escapes, colours, HTML, progress bars and our own diagnosis."""
+    """Return the log without escapes, colours, HTML, progress bars and our own diagnosis."""
     log = _ESCAPE.sub(lambda escape: chr(int(escape[1], 16)) if escape[1] else " " if escape[2] == "t" else "\n", log)
     log = _ENTITY.sub(lambda entity: html.unescape(f"&{entity[1]}"), _STYLE.sub("", log))
     log = _OWN_WORDS.sub("ZeRO-3", _BREAK.sub("\n", log))
@@ -81,7 +79,7 @@ def _plain(log: str) -> str:
 
 
 def _essence(text: str) -> str:
-    """What no wrapping, box or Markdown changes: letters, digits, commas and brackets, without torch's prefix."""
+    """Lowercase, drop torch's prefix, and keep letters, digits, commas and brackets, so that wrapped logs match."""
     return _RANK.sub("", _UNREAD.sub("", text.lower()))
 
 
@@ -132,26 +130,19 @@ def _matches(log: str) -> list[Diagnosis]:
 
 
 def diagnose(text: str | os.PathLike | BaseException) -> list[Diagnosis]:
-    """The known pitfalls in a pasted log, a log file or an exception, best first. None matches: an empty list.
+    """Return the known pitfalls in a pasted log, a log file or an exception, best first.
 
+    An empty list means that the log was read and none matches. A missing, empty or binary file raises `SetupError`.
     Each has `id`, `confidence`, `cause`, `fix`, `releases` and `notebook`. A log may have 20 million characters.
 
     >>> nbkit.diagnose("RuntimeError: 'weight' must be 2-D")[0].id
     'ungathered-access'
     """
-    if isinstance(text, BaseException):
-        text = "".join(traceback.format_exception(text))
-    elif isinstance(text, os.PathLike) or (isinstance(text, str) and os.path.isfile(text)):
-        try:
-            with open(text, encoding="utf-8", errors="replace") as file:
-                text = file.read(SIZE_LIMIT + 1)
-        except OSError as error:
-            raise SetupError(f"The log {error.filename} cannot be read: {error.strerror}.") from None
-    if not isinstance(text, str):
-        raise SetupError(f"diagnose takes a log as text, its path or an exception, not a {type(text).__name__}.")
-    if len(text) > SIZE_LIMIT:
-        raise SetupError(f"The log is over {SIZE_LIMIT:,} characters. Pass the part around the first error.")
-    return _matches(text)
+    log, path = read_log(text)
+    found = _matches(log)
+    if not found:
+        refuse_unless_a_log(log, path)
+    return found
 
 
 def explain(text: str) -> str:

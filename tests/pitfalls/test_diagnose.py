@@ -1,6 +1,9 @@
+import bz2
+import gzip
 import html
 import itertools
 import json
+import lzma
 import re
 import subprocess
 import sys
@@ -86,7 +89,6 @@ LOGS = {
     "mixed-dtype-gather": log("deepspeed/comm/torch.py:all_gather_into_tensor", DTYPES),
 }
 LOOKALIKES = [
-    "",
     "&#" + "1" * 5000 + ";",
     log(MODULE, mismatch([10, 8], [12, 8])),
     log(MODULE, mismatch([0, 8], [10])),
@@ -259,6 +261,74 @@ def test_a_file_an_exception_and_bad_input(tmp_path):
     for bad, message in [(b"", "not a bytes"), (tmp_path, "cannot be read"), ("x" * (SIZE_LIMIT + 1), "20,000,000")]:
         with pytest.raises(SetupError, match=message):
             diagnose(bad)
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """A home and working directory with one log in it."""
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my logs").mkdir()
+    (tmp_path / "my logs" / "job.log").write_text(LOGS["no-sync"])
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "path", ["~/my logs/job.log", Path("~/my logs/job.log"), "my logs/job.log\n", '"my logs/job.log"'], ids=repr
+)
+def test_a_path_as_people_write_it(home, path):
+    assert ids(path) == ["no-sync"]
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        *["logs/typo.log", "typo.log", "slurm-12.out\n", "job.o1234", "logs/stderr", "~/typo", "~nobody-here/a.log"],
+        *["my logs/typo.log", "~/my logs/typo", "run 2.log.1", r"C:\My Logs\job", "logs/*.log", Path("typo")],
+    ],
+    ids=repr,
+)
+def test_a_mistyped_path_is_refused(home, path):
+    with pytest.raises(SetupError, match=r"no file|No such file"):
+        diagnose(path)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "FileNotFoundError: [Errno 2] No such file or directory: 'data/train.txt'",
+        "/bin/sh: 1: nvcc: not found",
+        "could not open /tmp/job.log",
+        "I/O error at step 3/10",
+        "torch.OutOfMemoryError",
+        "Killed",
+        "训练已完成。",
+    ],
+)
+def test_one_line_without_a_pitfall_is_still_a_log(text):
+    assert ids(text) == []
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"])
+def test_a_log_in_any_encoding(tmp_path, encoding):
+    (path := tmp_path / "job.log").write_text(f"Größe 3\n{LOGS['no-sync']}", encoding)
+    assert ids(path) == ["no-sync"]
+    path.write_text("Größe 3\n" + "\x1b[32mstep 1 is done\x1b[0m\n" * 5, encoding)
+    assert ids(path) == []
+
+
+@pytest.mark.parametrize("module", [gzip, bz2, lzma], ids=lambda module: module.__name__)
+def test_a_compressed_log_is_refused(tmp_path, module):
+    (path := tmp_path / "job.log").write_bytes(module.compress(LOGS["no-sync"].encode()))
+    with pytest.raises(SetupError, match=r"job\.log is not text.*unpack"):
+        diagnose(str(path))
+
+
+def test_a_folder_and_an_empty_log_are_refused(home):
+    (home / "empty.log").write_text("\n", "utf-8-sig")
+    for source, message in [("my logs", "folder"), ("~", "folder"), ("empty.log", "empty"), ("", "empty")]:
+        with pytest.raises(SetupError, match=message):
+            diagnose(source)
 
 
 @pytest.mark.timeout(60)  # quadratic time would take hours
