@@ -23,6 +23,8 @@ class ChatFormat:
     fingerprint: str  # of the weights and the tokenizer
     longest_answer: int
     notes: tuple[str, ...]  # defaults that were taken
+    extras: tuple[str, ...]  # the data's keys, besides role and content, that the template reads
+    left_out: tuple[str, ...]  # a sentence for each part of the data that does not reach the model
 
 
 @dataclass(frozen=True)

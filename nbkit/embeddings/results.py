@@ -1,8 +1,11 @@
 """A study on disk, and as DataFrames.
 
 study.json                   the format's version, and the settings that every run shares
-ARM-HASH-seedN/run.json      written last, so it marks a finished run
+ARM-HASH-seedN/run.json      written last, so it marks a finished run; repeats the settings
 ARM-HASH-seedN/adapter/
+
+Older runs of this format do not repeat the settings. They count only in a study as old, whose study.json lacks
+`runs_have_settings`.
 """
 
 import hashlib
@@ -18,10 +21,11 @@ import pandas as pd
 from ..errors import SetupError
 
 FORMAT = 1
+_RUN_KEYS = {"arm", "seed", "recipe", "made_with", "cost", "curve", "generations", "order"}
 
 
 def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()[:16]
 
 
 def _read(path: Path) -> dict:
@@ -37,11 +41,13 @@ def _write(path: Path, content: dict) -> None:
     draft.replace(path)
 
 
-def _settings(folder: Path) -> dict:
+def _study(folder: Path) -> dict:
     study = _read(folder / "study.json")
     if (version := study.get("format") if isinstance(study, dict) else None) != FORMAT:
         raise SetupError(f"{folder} is a study in format {version}, and this nbkit reads format {FORMAT}. Upgrade it.")
-    return study["settings"]
+    if not isinstance(study.get("settings"), dict):
+        raise SetupError(f"{folder / 'study.json'} cannot be read as part of a study: it has no settings.")
+    return study
 
 
 def _refuse_if_different(what: str, stored: dict, wanted: dict, way_out: str) -> None:
@@ -50,26 +56,78 @@ def _refuse_if_different(what: str, stored: dict, wanted: dict, way_out: str) ->
         raise SetupError(f"{what} was made with other settings: {changes}. {way_out}")
 
 
+def _run_name(arm: str, seed: int) -> str:
+    return f"{re.sub(r'[^a-z0-9]+', '_', arm.lower())[:40]}-{digest(arm)[:6]}-seed{seed}"
+
+
+def _outline(run: dict) -> dict:
+    """Return what a run's own results show of its settings."""
+    questions = sorted({(row["example"], row["prompt"], row["reference"]) for row in run["generations"]})
+    return {"evaluate_at": [point["step"] for point in run["curve"][1:]], "held_out": digest(questions)}
+
+
+def _check_run(path: Path, run: Any, study: dict) -> None:
+    """Refuse a run that is not of this study, or not in its own folder."""
+    if not (isinstance(run, dict) and run.keys() >= _RUN_KEYS):
+        raise SetupError(f"{path} cannot be read as part of a study: it is not a finished run.")
+    what, settings = f"The run in {path.parent}", study["settings"]
+    way_out = "Move it out of the study's folder, or choose another output folder."
+    if path.parent.name != _run_name(run["arm"], run["seed"]):
+        raise SetupError(f"{what} is a copy of {run['arm']!r} with seed {run['seed']}, or was renamed. {way_out}")
+    if "settings" in run:
+        _refuse_if_different(what, run["settings"], settings, way_out)
+    elif study.get("runs_have_settings"):
+        raise SetupError(f"{what} does not record its settings, and has lost the study.json that did. {way_out}")
+    else:
+        steps = {"evaluate_at": _outline(run)["evaluate_at"]}
+        _refuse_if_different(what, steps, {"evaluate_at": settings["evaluate_at"]}, way_out)
+
+
+def _runs(folder: Path, study: dict) -> list[dict]:
+    """Return the finished runs in the order that they were made, or refuse one that does not belong with the rest."""
+    runs: list[dict] = []
+    for path in sorted(folder.glob("*/run.json")):
+        run = _read(path)
+        _check_run(path, run, study)
+        for other in runs:
+            what = f"Compared with {_run_name(other['arm'], other['seed'])}, the run in {path.parent}"
+            way_out = "Move one of the two out of the study's folder."
+            if "settings" not in run or "settings" not in other:
+                _refuse_if_different(what, _outline(other), _outline(run), way_out)
+            if other["arm"] == run["arm"]:
+                _refuse_if_different(what, other["recipe"], run["recipe"], way_out)
+        runs.append(run)
+    return sorted(runs, key=lambda run: run["order"])
+
+
 class Store:
+    """A study's folder. Making one raises `SetupError` if the folder holds anything made with other settings."""
+
     def __init__(self, folder: Path, settings: dict) -> None:
-        self._folder = folder
+        self._folder, self._settings = folder, settings
         if (folder / "study.json").exists():
-            _refuse_if_different(f"The study in {folder}", _settings(folder), settings, "Choose another output folder.")
+            study = _study(folder)
+            _refuse_if_different(f"The study in {folder}", study["settings"], settings, "Choose another output folder.")
+            self._runs = _runs(folder, study)
         else:
-            _write(folder / "study.json", {"format": FORMAT, "settings": settings})
+            study = {"format": FORMAT, "runs_have_settings": True, "settings": settings}
+            self._runs = _runs(folder, study)
+            _write(folder / "study.json", study)
 
     def folder(self, arm: str, seed: int) -> Path:
-        return self._folder / f"{re.sub(r'[^a-z0-9]+', '_', arm.lower())[:40]}-{digest(arm)[:6]}-seed{seed}"
+        """Return the folder of one run."""
+        return self._folder / _run_name(arm, seed)
 
-    def finished(self, arm: str, seed: int, recipe: dict) -> dict | None:
-        if not (path := self.folder(arm, seed) / "run.json").exists():
-            return None
-        record = _read(path)
-        _refuse_if_different(f"The arm {arm!r}", record["recipe"], recipe, "Give this arm another name.")
-        return record
+    def finished(self, recipes: dict[str, dict]) -> dict[tuple[str, int], dict]:
+        """Return the finished runs by arm and seed. Refuses an arm that has run with another recipe, on any seed."""
+        for run in self._runs:
+            if (arm := run["arm"]) in recipes:
+                _refuse_if_different(f"The arm {arm!r}", run["recipe"], recipes[arm], "Give this arm another name.")
+        return {(run["arm"], run["seed"]): run for run in self._runs}
 
     def save(self, record: dict) -> dict:
-        record["order"] = len(list(self._folder.glob("*/run.json")))
+        """Write a finished run with the study's settings, and return it."""
+        record |= {"order": len(list(self._folder.glob("*/run.json"))), "settings": self._settings}
         _write(self.folder(record["arm"], record["seed"]) / "run.json", record)
         return record
 
@@ -116,12 +174,12 @@ def collect(records: list[dict], settings: dict, folder: Path) -> Results:
 
 
 def load(folder: str | os.PathLike) -> Results:
-    """Every finished run in a study's folder. Needs no ranks and no model.
+    """Return every finished run in a study's folder. Needs no ranks and no model.
 
     >>> nbkit.plot.embeddings(nbkit.embeddings.load("data/smollm2-embeddings"))
     """
     folder = Path(folder).expanduser()
-    settings = _settings(folder)
-    if not (records := sorted(map(_read, folder.glob("*/run.json")), key=lambda record: record["order"])):
+    study = _study(folder)
+    if not (records := _runs(folder, study)):
         raise SetupError(f"The study in {folder} has no finished run yet. Call `compare` again to go on with it.")
-    return collect(records, settings, folder)
+    return collect(records, study["settings"], folder)

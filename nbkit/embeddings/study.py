@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
@@ -14,13 +15,13 @@ import filelock
 import pandas as pd
 
 from ..config import chats
-from ..config.resolve import BATCH_KEYS, learning_rate
 from ..config.setup import Amount, Count, Index, Lora, Setup, validated
 from ..config.study import ChatFormat, Job
 from ..errors import SetupError, suggest
 from ..launcher import Request, ask, throw_away
 from ..processes import devices
 from .results import Results, Store, collect, digest
+from .training import for_the_trainer
 
 ARMS: Mapping[str, None] = MappingProxyType(
     dict.fromkeys(["frozen", "modules_to_save", "trainable_tokens", "known_end_token"])
@@ -36,8 +37,9 @@ _OURS = {  # SFTConfig settings that the study has its own way to set
     "deepspeed": "Setup(deepspeed=)",
     "bf16": "Setup(dtype=)",
     "fp16": "Setup(dtype=)",
+    "dataset_kwargs": "data=",
 }
-_FROM_THE_TRAINER = (*BATCH_KEYS, "gradient_clipping")
+_MAX_LENGTH = 1024  # SFTConfig's default
 
 
 def _pretrained(model: Any) -> Setup:
@@ -65,7 +67,7 @@ def _template(given: str | os.PathLike | None) -> str | None:
     if given is None or (isinstance(given, str) and "{" in given):
         return given
     try:
-        return Path(given).expanduser().read_text("utf-8-sig")
+        return Path(os.path.expanduser(given)).read_text("utf-8-sig")
     except (OSError, UnicodeError, TypeError) as error:
         raise SetupError(f"chat_template should be Jinja text or a file of it: {error}.") from None
 
@@ -100,26 +102,23 @@ def _built_in(name: str, base: Lora, chat: ChatFormat) -> tuple[Lora, str]:
     return base, chat.known_end_token
 
 
-def _for_the_trainer(setup: Setup, resolved: dict, sft: Mapping[str, Any]) -> tuple[dict, dict]:
-    """DeepSpeed's config and SFTConfig's arguments. The Trainer makes the optimizer and the schedule."""
-    config = {key: value for key, value in resolved.items() if key not in ("optimizer", "scheduler")}
-    config |= dict.fromkeys(_FROM_THE_TRAINER, "auto") | {"zero_force_ds_cpu_optimizer": False}
-    arguments = {
-        "per_device_train_batch_size": resolved["train_micro_batch_size_per_gpu"],
-        "gradient_accumulation_steps": resolved["gradient_accumulation_steps"],
-        "max_grad_norm": resolved["gradient_clipping"],
-        "learning_rate": learning_rate(setup),
-        "lr_scheduler_type": "constant",
-        "optim": "adamw_torch",
-        "bf16": setup.dtype == "bf16",
-        "fp16": setup.dtype == "fp16",
-        "activation_checkpointing": False,
-        "pad_to_multiple_of": None,
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
-    }
-    return config, arguments | dict(sft)
+def _overridden(setup: Setup, base: Lora, arms: Mapping[str, tuple], seeds: list[int]) -> list[str]:
+    """Return a sentence for each part of the Setup that the arms and the seeds replace."""
+    sentences = []
+    if setup.seed != 0 and setup.seed not in seeds:
+        sentences.append(f"The Setup's seed={setup.seed} is not used: the study runs seeds={seeds}.")
+    if setup.lora not in (None, base) and setup.lora not in [lora for lora, _ in arms.values()]:
+        sentences.append(
+            f"The built-in arms start from {base}, not {setup.lora}: each chooses what else trains. To run the "
+            'Setup\'s as it is, add it: arms={**embeddings.ARMS, "mine": setup.lora}.'
+        )
+    return sentences
+
+
+def _fingerprint(conversations: list[chats.Chat], extras: Sequence[str]) -> str:
+    """Return a digest of what the chat template reads of the conversations."""
+    read = [chat.keeping(extras) for chat in conversations]
+    return digest([[chat.messages, chat.variables] if chat.variables else chat.messages for chat in read])
 
 
 def compare(
@@ -167,13 +166,20 @@ def compare(
     placement = devices.choose(device, validated("world_size", world_size, Count))
     resolved = Request(setup.replace(lora=base), placement, ()).resolved
     assert resolved
+    how = for_the_trainer(setup, resolved.config, sft, steps)
+    config, arguments = how.config, how.arguments
+    max_length = validated("max_length", sft.get("max_length", _MAX_LENGTH), Count | None)
     with throw_away() as group:
-        answers = [chat.messages[-1]["content"] for chat in testing]
         tokens = _template(chat_template), end_token, known_end_token
-        chat: ChatFormat = ask(group, "chat_format:settle", setup, *tokens, training + testing, answers)[0]
+        chat: ChatFormat = ask(group, "chat_format:settle", setup, *tokens, training, testing, max_length)[0]
         if sft:
             ask(group, "chat_format:check_sft", list(sft))
-    config, arguments = _for_the_trainer(setup, resolved.config, sft)
+    for sentence in (*_overridden(setup, base, arms, seeds), *how.left_out, *chat.left_out):
+        warnings.warn(sentence, stacklevel=2)
+    if setup.deepspeed is not None:
+        ours = ("scheduler", "zero_force_ds_cpu_optimizer", "optimizer")  # `for_the_trainer` has the last word on these
+        adjustments = [sentence for sentence in resolved.adjustments if not sentence.startswith(ours)]
+        chat = dataclasses.replace(chat, notes=(*chat.notes, *adjustments))
     evaluate_at = sorted({-(-steps * i // evaluations) for i in range(1, evaluations + 1)})
     max_new_tokens = max_new_tokens or 2 * chat.longest_answer + 8
     plans = {}
@@ -186,8 +192,8 @@ def compare(
     settings = {
         "model": setup.model_name,
         "weights": chat.fingerprint,
-        "training": digest([chat.messages for chat in training]),
-        "held_out": digest([chat.messages for chat in testing]),
+        "training": _fingerprint(training, chat.extras),
+        "held_out": _fingerprint(testing, chat.extras),
         "chat_template": chat.template,
         "end_token": chat.end_token,
         "steps": steps,
@@ -203,18 +209,18 @@ def compare(
     folder = Path(output or f"nbkit-studies/{name}-{digest([settings, repr(base), arguments['learning_rate']])[:8]}")
     (folder := folder.expanduser().absolute()).mkdir(parents=True, exist_ok=True)
     template = Job(
-        setup,
-        config,
-        arguments | {"max_steps": steps},
-        chat,
-        "",
-        training,
-        testing,
-        evaluate_at,
-        max_new_tokens,
-        "",
-        "",
-        0,
+        setup=setup,
+        config=config,
+        sft=arguments | {"max_steps": steps},
+        chat=chat,
+        end_token="",
+        training=training,
+        held_out=testing,
+        evaluate_at=evaluate_at,
+        max_new_tokens=max_new_tokens,
+        adapter="",
+        title="",
+        runs_after=0,
     )
     try:
         with filelock.FileLock(folder / ".lock", blocking=False):
@@ -229,7 +235,8 @@ def _run_missing(
 ) -> list[dict]:
     recipes = {arm: {"lora": repr(lora), "lr": lr, "end_token": end} for arm, (lora, end, lr) in plans.items()}
     # Seed by seed, so that an interrupted study already has every arm.
-    records = {(arm, seed): store.finished(arm, seed, recipes[arm]) for seed in seeds for arm in plans}
+    finished = store.finished(recipes)
+    records = {(arm, seed): finished.get((arm, seed)) for seed in seeds for arm in plans}
     missing = [key for key, record in records.items() if record is None]
     for note in template.chat.notes if missing else ():
         print(note)

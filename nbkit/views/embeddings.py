@@ -1,10 +1,14 @@
 """An embeddings study: does the model learn to stop, and at what cost?"""
 
+import functools
 import textwrap
+import unicodedata
 from typing import Any
 
+import matplotlib
 import numpy as np
 import pandas as pd
+from matplotlib import font_manager
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter, PercentFormatter
 
@@ -19,6 +23,7 @@ _BUILT_IN = {
     "known_end_token": ("#CC79A7", "D"),
 }
 _OTHERS = (("#E69F00", "v"), ("#56B4E9", "P"), ("#000000", "X"), ("#999999", "*"))
+_WIDER_FONTS = ("DejaVu Sans", "Noto Sans CJK SC", "WenQuanYi Zen Hei", "Noto Sans Devanagari", "Noto Sans Thai")
 Styles = dict[str, tuple[str, str]]
 
 
@@ -93,9 +98,39 @@ def _cost(axes: Any, results: Any, styles: Styles) -> None:
     )
 
 
+@functools.cache
+def _fonts(families: tuple[str, ...]) -> dict[str, frozenset[int]]:
+    """Return the characters of each installed font among `families`, in both its upright and its slanted face."""
+    fonts = {}
+    for family in families:
+        try:
+            faces = [font_manager.FontProperties(family=[family], style=style) for style in ("normal", "italic")]
+            paths = [font_manager.findfont(face, fallback_to_default=False) for face in faces]
+        except ValueError:
+            continue
+        upright, slanted = (frozenset(font_manager.get_font(path).get_charmap()) for path in paths)
+        fonts[family] = upright & slanted
+    return fonts
+
+
+def _sample_fonts() -> dict[str, frozenset[int]]:
+    """Return the fonts for samples. Matplotlib draws each character with the first that has it."""
+    return _fonts(("monospace", *matplotlib.rcParams["font.family"], *_WIDER_FONTS))
+
+
+def _visible(character: str) -> str:
+    """Return the character; or its escape if it is a control character, or would be drawn as an empty box."""
+    is_control = unicodedata.category(character) in ("Cc", "Cf", "Cs", "Zl", "Zp")  # stray tokens often are
+    if is_control or not any(ord(character) in font for font in _sample_fonts().values()):
+        return character.encode("unicode_escape").decode()
+    return character
+
+
 def _fitted(text: str, width: int, lines: int) -> str:
-    shown = text.encode("unicode_escape").decode()  # stray tokens are often control characters
-    return plain(textwrap.fill(shown[: width * lines * 2], width, max_lines=lines, placeholder=" …"))
+    shown = "".join(map(_visible, text[: width * lines * 2]))
+    is_wide = any(unicodedata.east_asian_width(character) in "WF" for character in shown)
+    columns = width * 3 // 5 if is_wide else width  # a Chinese character is 5/3 of a Latin one
+    return plain(textwrap.fill(shown, columns, max_lines=lines, placeholder=" …"))
 
 
 def _samples(axes: Any, results: Any, styles: Styles) -> None:
@@ -103,7 +138,7 @@ def _samples(axes: Any, results: Any, styles: Styles) -> None:
     sampled = results.generations[results.generations.decoder == "sampled"]
     shown = sampled[sampled.example < 3].drop_duplicates(["arm", "example"])
     arms, width = list(styles), max(8, 76 // len(styles))
-    text = {"va": "top", "fontsize": 8, "family": "monospace", "in_layout": False}
+    text = {"va": "top", "fontsize": 8, "family": list(_sample_fonts()), "in_layout": False}
     for x, arm in enumerate(arms):
         axes.text(x, -0.16, plain(arm[:width]), color=styles[arm][0], weight="bold", **text)
     for row in shown.itertuples():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import json
 import re
 from pathlib import Path
@@ -11,7 +12,7 @@ import jinja2
 from transformers import AutoTokenizer
 from transformers.utils.hub import cached_file
 
-from ..config.chats import Chat
+from ..config.chats import ROW_KEYS, Chat
 from ..config.setup import Setup
 from ..config.study import ChatFormat
 from ..config.tiny import CHATML
@@ -19,11 +20,43 @@ from ..errors import SetupError, suggest
 from .ceiling import special_tokens
 from .survey import skeleton, weight_files
 
-_PROBE = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Reply"}]
+_PROBE = Chat(
+    "a question and its reply", [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Reply"}]
+)
+_RENAMED = {  # transformers 5 renamed these arguments of the Trainer
+    "activation_checkpointing": "gradient_checkpointing",
+    "activation_checkpointing_kwargs": "gradient_checkpointing_kwargs",
+}
 
 
-def render(tokenizer: Any, messages: list[dict], **options: Any) -> str:
-    return tokenizer.apply_chat_template(messages, tokenize=False, **options)
+def _apply(tokenizer: Any, chat: Chat, messages: list[dict], **options: Any) -> str:
+    try:
+        return tokenizer.apply_chat_template(messages, tokenize=False, **options, **chat.variables)
+    except (jinja2.TemplateError, TypeError, ValueError) as error:
+        has_null = any(turn.get("content") is None for turn in messages)
+        hint = ' If the template needs text where "content" is null, write "" there.' if has_null else ""
+        raise SetupError(f"The chat template fails on {chat.where}: {str(error).rstrip('.')}.{hint}") from None
+
+
+def render(tokenizer: Any, chat: Chat) -> str:
+    """Return the whole conversation as text."""
+    return _apply(tokenizer, chat, chat.messages)
+
+
+def render_prompt(tokenizer: Any, chat: Chat) -> str:
+    """Return the text that the model is to continue with the last answer."""
+    return _apply(tokenizer, chat, chat.messages[:-1], add_generation_prompt=True)
+
+
+def reference(tokenizer: Any, chat: Chat, end_token: str) -> str:
+    """Return the last answer as the model should write it, with its tool calls or reasoning."""
+    last, whole = chat.messages[-1], render(tokenizer, chat)
+    content = last.get("content") or ""
+    if whole == _apply(tokenizer, chat, [*chat.messages[:-1], {"role": last["role"], "content": content}]):
+        return content
+    pairs = zip(whole, render_prompt(tokenizer, chat), strict=False)
+    shared = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+    return whole[shared:].partition(end_token)[0]
 
 
 def _add_tokens(tokenizer: Any, tokens: Any) -> None:
@@ -51,11 +84,46 @@ def _fingerprint(source: str, tokenizer: Any) -> str:
     return digest.hexdigest()[:16]
 
 
-def _rendered(tokenizer: Any, where: str, messages: list[dict]) -> str:
-    try:
-        return render(tokenizer, messages)
-    except jinja2.TemplateError as error:
-        raise SetupError(f"The chat template fails on {where}: {error}") from None
+def _reads(tokenizer: Any, extra: str, chats: list[Chat]) -> bool:
+    """Return whether leaving `extra` out changes the text of any conversation, or of its prompt."""
+    for chat in chats:
+        if extra in chat.extras:
+            without = chat.keeping(chat.extras - {extra})
+            try:
+                if any(text(tokenizer, chat) != text(tokenizer, without) for text in (render, render_prompt)):
+                    return True
+            except SetupError:  # the template cannot do without it
+                return True
+    return False
+
+
+def _left_out(chats: list[Chat], ignored: list[str]) -> list[str]:
+    """Return a sentence for the keys that the template ignores, and one for the keys that it is not given."""
+    sentences = []
+    if ignored:
+        having = [chat for chat in chats if chat.extras & set(ignored)]
+        sentences.append(
+            f"The chat template ignores {', '.join(map(repr, ignored))}, so the model does not see that part of "
+            f"{len(having)} of {len(chats)} conversations (first: {having[0].where}). If it should, pass a "
+            "chat_template that writes it."
+        )
+    if unread := sorted({key for chat in chats for key in chat.unread}):
+        sentences.append(
+            f"The study ignores {', '.join(map(repr, unread))} in the data's rows. It reads {', '.join(ROW_KEYS)}; "
+            "a variable for the chat template goes into the last."
+        )
+    return sentences
+
+
+def _too_long(tokenizer: Any, chats: list[Chat], limit: int | None) -> list[str]:
+    """Render each conversation, and return a sentence if the Trainer will cut any short."""
+    lengths = [len(tokenizer.encode(render(tokenizer, chat), add_special_tokens=False)) for chat in chats]
+    if limit is None or max(lengths) <= limit:
+        return []
+    return [
+        f"{sum(length > limit for length in lengths)} of {len(chats)} training conversations are cut at {limit} "
+        f'tokens, and lose their last end token. sft={{"max_length": {max(lengths)}}} keeps them whole.'
+    ]
 
 
 def _module_name(model: Any, module: Any) -> str:
@@ -63,8 +131,16 @@ def _module_name(model: Any, module: Any) -> str:
 
 
 def settle(
-    setup: Setup, template: str | None, end: str | None, known: str | None, chats: list[Chat], answers: list[str]
+    setup: Setup,
+    template: str | None,
+    end: str | None,
+    known: str | None,
+    training: list[Chat],
+    held_out: list[Chat],
+    max_length: int | None,
 ) -> ChatFormat:
+    """Choose the template and the end tokens where the user named none, and try the template on all the data."""
+    chats = training + held_out
     try:
         tokenizer, notes = AutoTokenizer.from_pretrained(setup.source), []
     except (OSError, ValueError) as error:
@@ -72,8 +148,11 @@ def settle(
     fingerprint, vocabulary = _fingerprint(setup.source, tokenizer), tokenizer.get_vocab()
     if not (template or tokenizer.chat_template):
         notes.append("The tokenizer has no chat template, so the study uses ChatML. `chat_template=` gives another.")
-    tokenizer.chat_template = template or (tokenizer.get_chat_template() if tokenizer.chat_template else CHATML)
-    probe = _rendered(tokenizer, "a question and its reply", _PROBE)
+    tools = next((chat.variables["tools"] for chat in chats if "tools" in chat.variables), None)
+    if not template and tokenizer.chat_template:
+        template = tokenizer.get_chat_template(tools=tools)  # a tokenizer may have a second one for tools
+    tokenizer.chat_template = template or CHATML
+    probe = render(tokenizer, dataclasses.replace(_PROBE, variables=chats[0].variables))
     wanted = dict.fromkeys([*re.findall(r"<\|[\w-]+\|>", probe), *filter(None, [end])])
     if added := tuple(token for token in wanted if token not in vocabulary):
         notes.append(f"The tokenizer lacks {', '.join(added)}; each gets a row that starts as the mean of the others.")
@@ -91,8 +170,12 @@ def settle(
     end = end or template_end
     if known is not None and known not in vocabulary:
         raise SetupError(f"known_end_token={known!r} is not in the tokenizer. {suggest(known, special.values())}")
-    for chat in chats:
-        _rendered(tokenizer, chat.where, chat.messages)
+    too_long = _too_long(tokenizer, training, max_length)
+    answers = [reference(tokenizer, chat, template_end) for chat in held_out]
+    for chat in held_out:
+        render_prompt(tokenizer, chat)
+    extras = sorted({extra for chat in chats for extra in chat.extras})
+    read = [extra for extra in extras if _reads(tokenizer, extra, chats)]
     in_chat = {i for i in tokenizer.encode(probe.replace(template_end, end), add_special_tokens=False) if i in special}
     model = skeleton(setup)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
@@ -109,13 +192,24 @@ def settle(
         fingerprint=fingerprint,
         longest_answer=max(map(len, tokenizer(answers, add_special_tokens=False)["input_ids"])),
         notes=tuple(notes),
+        extras=tuple(read),
+        left_out=(*_left_out(chats, [extra for extra in extras if extra not in read]), *too_long),
     )
 
 
-def check_sft(names: list[str]) -> None:
-    from trl import SFTConfig
+def sft_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return `arguments` under the names that the installed `SFTConfig` has for them, or refuse one."""
+    import trl
 
-    valid = [field.name for field in dataclasses.fields(SFTConfig) if field.init]
-    for name in names:
-        if name not in valid:
-            raise SetupError(f"SFTConfig has no {name!r}. {suggest(name, valid)}")
+    valid = [field.name for field in dataclasses.fields(trl.SFTConfig) if field.init]
+    renamed = {}
+    for name, value in arguments.items():
+        if name not in valid and _RENAMED.get(name) not in valid:
+            raise SetupError(f"SFTConfig has no {name!r} in TRL {trl.__version__}. {suggest(name, valid)}")
+        renamed[name if name in valid else _RENAMED[name]] = value
+    return renamed
+
+
+def check_sft(names: list[str]) -> None:
+    """Refuse a name that `SFTConfig` lacks."""
+    sft_arguments(dict.fromkeys(names))

@@ -17,17 +17,44 @@ from tqdm import tqdm
 from transformers.integrations import is_deepspeed_zero3_enabled
 from trl.models.utils import unwrap_model_for_generation
 
+from ..config.chats import Chat
 from ..config.setup import Lora
 from ..config.study import Job
+from ..errors import SetupError
 from ..processes.pickling import NAMESPACE
 from . import partitions, workarounds
 from .build import DTYPES, add_lora, quiet
 from .ceiling import final_norm, live_head
-from .chat_format import tokenizer_for
+from .chat_format import sft_arguments, tokenizer_for
 from .held_out import HeldOut
 
 
-class _Trainer(trl.SFTTrainer):
+def _tokenized(tokenizer: Any, chat: Chat, template: str | None, mask: bool) -> dict[str, list[int]]:
+    """Tokenize a conversation with the call that TRL makes. `mask` adds which tokens are the assistant's."""
+    encoded = tokenizer.apply_chat_template(
+        chat.messages, chat_template=template, return_dict=True, return_assistant_tokens_mask=mask, **chat.variables
+    )
+    if mask and 1 not in encoded["assistant_masks"]:
+        raise SetupError(
+            f"assistant_only_loss finds no token of the assistant's in {chat.where}. The chat template has to put "
+            "{% generation %} and {% endgeneration %} around each answer."
+        )
+    return {key: encoded[key] for key in ("input_ids", "assistant_masks") if key in encoded}
+
+
+class ChatTrainer(trl.SFTTrainer):
+    """An `SFTTrainer` whose conversations stay out of Arrow, which gives each dict the keys of all the others."""
+
+    def __init__(self, model: Any, args: Any, chats: list[Chat], tokenizer: Any) -> None:
+        self._chats = chats
+        sample = datasets.Dataset.from_list([{"messages": [{"role": "user", "content": ""}]}])  # tells TRL the format
+        super().__init__(model, args, train_dataset=sample, processing_class=tokenizer)
+
+    def _prepare_dataset(self, sample: Any, tokenizer: Any, args: Any, *rest: Any, **options: Any) -> Any:
+        template = getattr(self, "chat_template", None)  # TRL may swap in one that marks the assistant's tokens
+        rows = [_tokenized(tokenizer, chat, template, args.assistant_only_loss) for chat in self._chats]
+        return super()._prepare_dataset(datasets.Dataset.from_list(rows), tokenizer, args, *rest, **options)
+
     def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
         # TRL 1.20 reads the head's weight and bias without calling the head. PEFT's token wrapper has no bias. And
         # once an evaluation has called the head, stage 3 prefetches it, so does not notice TRL's read, and has freed
@@ -114,7 +141,8 @@ def run(job: Job) -> dict[str, Any]:
     warnings.filterwarnings("ignore", "Model has `tie_word_embeddings=True`")  # untying is what that arm is about
     show(f"{job.title}: loading")
     with tempfile.TemporaryDirectory() as scratch, quiet(), workarounds.while_building(setup, []):
-        args = trl.SFTConfig(scratch, deepspeed=job.config, use_cpu=device.type == "cpu", **job.sft)  # starts zero.Init
+        sft = sft_arguments(job.sft)
+        args = trl.SFTConfig(scratch, deepspeed=job.config, use_cpu=device.type == "cpu", **sft)  # starts zero.Init
         args.log_level_replica = job.sft.get("log_level_replica", "error")
         tokenizer = tokenizer_for(setup.source, job.chat, job.end_token)
         model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -129,8 +157,7 @@ def run(job: Job) -> dict[str, Any]:
         torch.manual_seed(setup.seed)
         # PEFT is applied here: given a peft_config, TRL may make the embeddings trainable by itself.
         model = add_lora(model, setup.lora, autocast=setup.dtype == "fp32")
-        data = datasets.Dataset.from_list([{"messages": chat.messages} for chat in job.training])
-        trainer = _Trainer(model, args, train_dataset=data, processing_class=tokenizer)
+        trainer = ChatTrainer(model, args, job.training, tokenizer)
         trainer.remove_callback(transformers.PrinterCallback)
         trains = check_trains(trainer.model, setup.lora)
         held_out = HeldOut(job.held_out, tokenizer, job.end_token, job.chat.token_ids, device)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from ..config.chats import Chat
 from .ceiling import special_tokens
-from .chat_format import render
+from .chat_format import reference, render, render_prompt
 
 DECODERS: dict[str, dict[str, Any]] = {
     "greedy": {"do_sample": False},
@@ -22,9 +22,11 @@ class HeldOut:
         self, chats: list[Chat], tokenizer: Any, end_token: str, chat_ids: tuple[int, ...], device: Any
     ) -> None:
         self._chats, self._tokenizer, self._device = chats, tokenizer, device
+        self._end_token = end_token
         self._end = tokenizer.convert_tokens_to_ids(end_token)
         self._chat_ids = torch.tensor([*chat_ids, self._end], device=device)
-        self._ids = [self._encode(render(tokenizer, chat.messages)) for chat in chats]
+        self._ids = [self._encode(render(tokenizer, chat)) for chat in chats]
+        self.prompts = [self._encode(render_prompt(tokenizer, chat)) for chat in chats]
         if not all(self._end in ids[1:] for ids in self._ids):
             raise ValueError(f"The chat template does not end answers with {end_token}.")
 
@@ -72,9 +74,7 @@ class HeldOut:
         """Answer each prompt with each decoder. The model must be whole, since ranks finish at different times."""
         from transformers import GenerationConfig
 
-        prompts = [
-            self._encode(render(self._tokenizer, c.messages[:-1], add_generation_prompt=True)) for c in self._chats
-        ]
+        prompts = self.prompts
         strays, rows = {*special_tokens(self._tokenizer), *twins}, []
         # Only the end token stops it, and a model's own generation settings stay out of the comparison.
         model.get_base_model().generation_config = GenerationConfig(eos_token_id=self._end, pad_token_id=self._end)
@@ -94,13 +94,13 @@ class HeldOut:
         """A clean stop is the end token with no stray token before it: no other special one, twin or unknown id."""
         stopped, known = self._end in ids, len(self._tokenizer)
         ids = ids[: ids.index(self._end)] if stopped else ids
-        reference = chat.messages[-1]["content"]
+        expected = reference(self._tokenizer, chat, self._end_token)
         # The overrun starts at the first stray token; failing that, where the reference answer had ended.
-        fallback = len(ids) if stopped else len(self._encode(reference))
+        fallback = len(ids) if stopped else len(self._encode(expected))
         cut = next((at for at, token in enumerate(ids) if token in strays or token >= known), fallback)
         return {
-            "prompt": chat.messages[-2]["content"],
-            "reference": reference,
+            "prompt": chat.messages[-2].get("content") or "",
+            "reference": expected,
             "answer": self._decode(ids[:cut]),
             "overrun": self._decode(ids[cut:]),
             "stopped": stopped,

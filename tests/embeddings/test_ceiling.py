@@ -11,6 +11,15 @@ from nbkit import embeddings
 from nbkit.worker.ceiling import Head
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """Thousands of small products take ten times as long on threads that wait for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 def test_two_rows_have_a_closed_form():
     weight = torch.tensor([[0.3, 0.0, 0.0, 0.0], [0.0, 0.4, 0.0, 0.0]])
     margin = 0.5 * math.sqrt(4)  # the rows' distance times the radius
@@ -36,10 +45,15 @@ def test_training_the_hidden_state_reaches_the_ceiling_and_no_further(kind):
 
 
 @pytest.mark.slow
-def test_real_models():
+def test_a_real_base_model():
     base = embeddings.untrained_tokens("HuggingFaceTB/SmolLM2-135M").set_index("token")
     assert base.loc["<|im_end|>"].id == 2 and base.loc["<|im_end|>"].ceiling == pytest.approx(0.176, abs=0.003)
     assert "<|endoftext|>" not in base.index
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_real_models_that_learnt_their_tokens():
     assert "<|im_end|>" not in set(embeddings.untrained_tokens("HuggingFaceTB/SmolLM2-135M-Instruct").token)
     assert embeddings.untrained_tokens("gpt2").empty
 

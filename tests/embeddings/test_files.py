@@ -1,5 +1,6 @@
 """Conversations as users save them, and studies as nbkit saves them."""
 
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -72,6 +73,28 @@ def test_format_1_loads_whole_and_plots():
     assert list(axes.lines[0].get_ydata()) == frozen.groupby("step").p_end.mean().tolist()
     assert axes.lines[-1].get_ydata()[0] == pytest.approx(frozen.ceiling.max())
     assert nbkit.plot.embeddings(results).png().startswith(b"\x89PNG")
+
+
+def samples_of(prompt):
+    results = embeddings.load(DATA / "smollm2-embeddings")
+    results = dataclasses.replace(results, generations=results.generations.assign(prompt=prompt, answer=prompt))
+    return nbkit.plot.embeddings(results, "samples")
+
+
+@pytest.mark.filterwarnings("error")  # matplotlib warns of a character that it draws as a box
+@pytest.mark.parametrize(
+    ("prompt", "drawn"),
+    [
+        ("Grüße, café — Привет, γειά, Việt", "Grüße, café — Привет, γειά, Việt"),
+        ("a\tb\n\x00\u202e", r"a\tb\n\x00\u202e"),
+        ("no font has \U0010fffd", r"no font has \U0010fffd"),
+    ],
+    ids=["letters", "control characters", "a missing glyph"],
+)
+def test_samples_are_drawn_as_written(prompt, drawn):
+    figure = samples_of(prompt)
+    assert drawn in [text.get_text() for text in figure.axes[0].texts]
+    figure.png()
 
 
 def test_a_later_format_and_a_damaged_run_are_refused(tmp_path):

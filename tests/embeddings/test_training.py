@@ -1,0 +1,124 @@
+"""A study trains with the optimizer and the schedule that the DeepSpeed config names, or says that it does not."""
+
+import peft
+import pytest
+import torch
+from deepspeed.runtime.lr_schedules import WarmupDecayLR
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import nbkit
+from nbkit import Lora, Setup, embeddings
+from nbkit.embeddings.training import for_the_trainer
+
+ZERO = {"stage": 1, "reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
+BATCH = {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1, "gradient_clipping": 0.0}
+CHATS = [{"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": "Yes."}]} for q in "ab"]
+STEPS = 4
+SHORT = {"arms": ["frozen"], "steps": STEPS, "seeds": [0], "held_out": 1, "evaluations": 1, "max_new_tokens": 1}
+
+
+def section(kind, **params):
+    return {"type": kind, "params": params}
+
+
+def training(sft=None, lr=None, **config):
+    return for_the_trainer(Setup("tiny-llama", lr=lr, deepspeed=config), BATCH | config, sft or {}, STEPS)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, 1e-3),
+        ({"optimizer": section("AdamW", lr="auto")}, 1e-3),
+        ({"optimizer": section("AdamW", lr=2e-5)}, 2e-5),
+        ({"optimizer": section("AdamW", lr=2e-5), "scheduler": section("WarmupLR", warmup_max_lr="auto")}, 2e-5),
+        ({"optimizer": section("AdamW", lr=2e-5), "scheduler": section("WarmupLR", warmup_max_lr=3e-5)}, 3e-5),
+        ({"optimizer": section("AdamW", lr=2e-5), "lr": 0.5}, 0.5),
+        ({"optimizer": section("AdamW", lr=2e-5), "lr": 0.5, "sft": {"learning_rate": 0.25}}, 0.25),
+    ],
+)
+def test_the_learning_rate(given, expected):
+    found = training(**given)
+    assert (found.arguments["learning_rate"], found.left_out) == (expected, [])
+
+
+@pytest.mark.parametrize(
+    ("given", "said"),
+    [
+        ({"scheduler": section("OneCycle")}, "OneCycle, is not used"),
+        ({"scheduler": section("WarmupLR"), "sft": {"lr_scheduler_type": "cosine"}}, "WarmupLR, is not used"),
+        ({"optimizer": section("SGD"), "sft": {"optim": "adafactor"}}, "SGD, is not used"),
+        ({"sft": {"warmup_steps": 2}}, "no warm-up"),
+    ],
+)
+def test_what_does_not_run_is_named(given, said):
+    found = training(**given)
+    assert len(found.left_out) == 1 and said in found.left_out[0]
+    assert not {"optimizer", "scheduler"} & found.config.keys()
+
+
+def trained_alone(make_optimizer, make_scheduler):
+    """LoRA's weights after the same steps in a loop of plain torch."""
+    tiny = nbkit.tiny("tiny-llama")
+    ids = AutoTokenizer.from_pretrained(tiny).apply_chat_template(CHATS[0]["messages"], return_dict=True)["input_ids"]
+    model = AutoModelForCausalLM.from_pretrained(tiny)
+    torch.manual_seed(0)
+    model = peft.get_peft_model(model, peft.LoraConfig())
+    optimizer = make_optimizer([p for p in model.parameters() if p.requires_grad])
+    scheduler = make_scheduler and make_scheduler(optimizer)
+    for _ in range(STEPS):
+        model(input_ids=torch.tensor([ids]), labels=torch.tensor([ids])).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if scheduler:
+            scheduler.step()
+    return peft.get_peft_model_state_dict(model)
+
+
+ADAM = {"lr": 0.02, "betas": [0.5, 0.6], "eps": 1e-3, "weight_decay": 0.5}
+WARM_UP = {"warmup_min_lr": 0.001, "warmup_num_steps": 3, "warmup_type": "linear"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("config", "make_optimizer", "make_scheduler"),
+    [
+        (
+            {
+                "optimizer": section("AdamW", **ADAM),
+                "scheduler": section("WarmupDecayLR", **WARM_UP, total_num_steps="auto"),
+            },
+            lambda weights: torch.optim.AdamW(weights, **ADAM),
+            lambda optimizer: WarmupDecayLR(optimizer, STEPS, warmup_max_lr=0.02, **WARM_UP),
+        ),
+        (
+            {
+                "optimizer": section("SGD", lr=0.02, momentum=0.9, weight_decay=0.5),
+                "zero_allow_untested_optimizer": True,
+            },
+            lambda weights: torch.optim.SGD(weights, 0.02, momentum=0.9, weight_decay=0.5),
+            None,
+        ),
+    ],
+    ids=["AdamW with a schedule", "SGD"],
+)
+def test_the_weights_are_those_of_the_configs_optimizer(tmp_path, config, make_optimizer, make_scheduler):
+    setup = Setup("tiny-llama", deepspeed={"zero_optimization": ZERO, **BATCH, **config})
+    results = embeddings.compare(setup, CHATS, **SHORT, world_size=1, output=tmp_path)
+    assert results.runs.lr[0] == 0.02
+    (path,) = tmp_path.glob("*/adapter/adapter_model.safetensors")
+    torch.testing.assert_close(load_file(path), trained_alone(make_optimizer, make_scheduler), rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_compare_warns_of_what_it_replaces(tmp_path):
+    config = {
+        "zero_optimization": ZERO,
+        "scheduler": section("WarmupCosineLR", total_num_steps=900, warmup_num_steps=2),
+    }
+    setup = Setup("tiny-llama", deepspeed=config, seed=7, lora=Lora(modules_to_save=["lm_head"]))
+    with pytest.warns(UserWarning) as warned:
+        embeddings.compare(setup, CHATS, **SHORT, world_size=1, output=tmp_path)
+    said = "\n".join(str(warning.message) for warning in warned)
+    assert "seed=7 is not used" in said and "start from Lora()" in said and "total_num_steps is 4, not 900" in said
