@@ -43,6 +43,16 @@ class StuckError(RankError):
     """
 
 
+def show_as_one_line(interrupt: KeyboardInterrupt) -> None:
+    """Make IPython show this interrupt as one line with its notes, and without nbkit's frames."""
+
+    def render() -> list[str]:
+        notes = " ".join(getattr(interrupt, "__notes__", []))
+        return [f"\x1b[31mKeyboardInterrupt\x1b[0m: {notes or 'Stopped at your request.'}"]
+
+    vars(interrupt)["_render_traceback_"] = render
+
+
 class Finding(NamedTuple):
     """Something amiss in a config. `key` is dotted, and empty where it is about the whole file."""
 

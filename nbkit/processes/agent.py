@@ -21,16 +21,36 @@ from ipyparallel.engine.app import IPEngine
 from IPython import get_ipython
 from IPython.display import publish_display_data
 
-from . import frames, pickling, recorder, streams
+from . import frames, pickling, recorder, streams, waits
 from .pickling import NAMESPACE
-from .protocol import Reply
+from .protocol import Failure, Joined, Reply
 
 FOREVER = datetime.timedelta(days=365)  # the watchdog decides what is stuck, not a clock
 CHUNK = 2**28  # zmq cannot encrypt a frame of several GiB
 
 
+requests_served = 0
+
+
+def _gpu_failed(failure: Failure) -> bool:
+    """Return whether CUDA has had an error that it repeats at every later call, such as a device-side assert."""
+    if failure.kind == "KeyboardInterrupt" or not torch.cuda.is_initialized():
+        return False
+    try:
+        history = recorder.history()
+        if history.pending or history.open_nccl_transfers:
+            torch.cuda.current_stream().query()  # to synchronize would wait for the other ranks
+        else:
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return True
+    return False
+
+
 class RankEngine(IPEngine):
     def redirect_output(self, iopub_socket: Any) -> None:
+        # Descriptor 1 is this rank's log. It stays readable through this handle if its folder is removed.
+        self._native_log = open("/proc/self/fd/1", "rb+", buffering=0)  # noqa: SIM115
         for name, stream in (("stdout", streams.stdout), ("stderr", streams.stderr)):
             stream.target = OutStream(self.session, iopub_socket, name, watchfd=False)
         self.kernel.control_handlers["nbkit_request"] = self._answer_aside
@@ -51,6 +71,7 @@ class RankEngine(IPEngine):
         self.session.send(stream, "nbkit_reply", {}, request, ident, buffers=[pickle.dumps(value)])
 
     def _serve(self, request: bytes, limit: float) -> list[bytes]:
+        global requests_served
         for stream in (streams.stdout, streams.stderr):
             stream.begin()
             stream.target.set_parent(self.kernel.get_parent("shell"))
@@ -69,11 +90,13 @@ class RankEngine(IPEngine):
         except BaseException as error:
             failure = frames.describe(error)
         streams.stdout.native.flush()
-        if native := streams.read_native(Path(self.profile_dir.location, f"{self.id}.out")):
+        if native := streams.read_native(self._native_log):
             streams.stdout.write(native)
         streams.stdout.end()
         streams.stderr.end()
-        reply = Reply(failure, recorder.state([]), streams.stdout.used or streams.stderr.used)
+        requests_served += 1
+        gpu_failed = failure is not None and _gpu_failed(failure)
+        reply = Reply(failure, recorder.state([]), streams.stdout.used or streams.stderr.used, gpu_failed)
         return [pickle.dumps(reply), *(value[i : i + CHUNK] for i in range(0, len(value), CHUNK))]
 
 
@@ -92,8 +115,15 @@ def start(home: Path, ident: int) -> None:
     )
 
 
-def join(environ: dict[str, str], cwd: str, path: list[str], store: Any, backend: str, gpu: int | None) -> int:
-    """Take on the kernel's surroundings as they are now, and meet in `store`, or a file's path. Returns the pid."""
+def _file_store(path: str, world_size: int) -> Any:
+    """Return a store in a file, because any user of the machine could write to a TCPStore."""
+    # torch opens the file again at each use, and would wait for ever once a clean-up of /tmp has removed it.
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    return dist.FileStore(f"/proc/{os.getpid()}/fd/{descriptor}", world_size)
+
+
+def join(environ: dict[str, str], cwd: str, path: list[str], store: Any, backend: str, gpu: int | None) -> Joined:
+    """Take on the kernel's environment as it is now, and form the process group in `store`, or a file's path."""
     os.environ.clear()
     os.environ.update(environ)
     os.chdir(cwd)
@@ -111,13 +141,16 @@ def join(environ: dict[str, str], cwd: str, path: list[str], store: Any, backend
         torch.cuda.set_device(gpu)
     rank, world_size = int(environ["RANK"]), int(environ["WORLD_SIZE"])
     dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = FOREVER
-    recorder.install()
-    if isinstance(store, str):  # a file, because any user of the machine could write to a TCPStore
-        store = dist.FileStore(store, world_size)
+    if isinstance(store, str):
+        store = _file_store(store, world_size)
+    store.set_timeout(FOREVER)  # NCCL's ranks wait here for rank 0, in each group's first collective
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+    waits.install()
+    if "nccl" in backend:
+        waits.install_for_nccl()
     device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
     NAMESPACE.update(rank=rank, world_size=world_size, device=device, torch=torch, dist=dist)
-    return os.getpid()
+    return Joined(os.getpid(), unrecorded=recorder.start(device))
 
 
 def _evaluate(source: str, filename: str) -> Any:

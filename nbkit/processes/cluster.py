@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 import weakref
 from collections.abc import Iterable
 from concurrent import futures
@@ -126,6 +127,12 @@ class Cluster:
             f"{key} {theirs.get(key)} there, {ours[key]} here" for key in ours if theirs.get(key) != ours[key]
         ]:
             raise SetupError(f"{python} on {name} differs from the kernel's: {'; '.join(differing)}. {way_out}")
+        if self.job and 0 < len(gpus) < (allocated := self.job.gpus.get(name, 0)):
+            warnings.warn(
+                f"Slurm job {self.job.id} has {allocated} GPUs on {name}, but its step there sees {len(gpus)}. Slurm "
+                "before 26.05 may give too few to a step beside another. Start Jupyter outside of srun.",
+                stacklevel=2,
+            )
         return Host(name, slots, tuple(gpus), *rest)
 
     def plan(self) -> dict[str, Any]:
@@ -175,6 +182,14 @@ class Spread(Placement):
     def describe(self, rank: int) -> str:
         index, local = self.seats[rank]
         return f"{self.names[index]} {self.parts[index].describe(local)}"
+
+    def parent_environ(self) -> dict[str, str]:
+        """Return the variables that all hosts share. Each host turns NBKIT_GPUS into its own names for those GPUs."""
+        environ = super().parent_environ()
+        if self.kind == "cuda":
+            del environ["CUDA_VISIBLE_DEVICES"]
+            environ["NBKIT_GPUS"] = "" if isinstance(self.device, str) else ",".join(map(str, self.device))
+        return environ
 
     def scouts(self) -> "Spread":
         shares = tuple((index, Placement("cpu", 1)) for index in self.parts)

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Collection
 from typing import Any, NamedTuple, Self
 
-from ..errors import name_ranks
+from ..errors import name_ranks, show_as_one_line
 
 HOLD = 1.5  # seconds that a line waits for the other ranks to print it too
 LOOKAHEAD = 50
@@ -30,8 +30,10 @@ class StatusLine:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.show("")
+        if isinstance(error, KeyboardInterrupt):  # every long wait of nbkit's is inside a status line
+            show_as_one_line(error)
 
 
 class _Item(NamedTuple):
@@ -98,13 +100,14 @@ class Console(StatusLine):
         else:
             print(label, content[0].get("text/plain", ""))
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._take_in()
         for (rank, _name), text in self._unfinished.items():
             if _overwritten(text).strip():
                 self._items[rank].append(_Item(_overwritten(text), 0))
         self._unfinished.clear()
         self.update(running=())
+        super().__exit__(kind, error, traceback)
 
 
 def _overwritten(line: str) -> str:

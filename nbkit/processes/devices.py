@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import importlib.util
 import os
+import re
 import runpy
 import socket
 import subprocess
@@ -19,6 +20,12 @@ import psutil
 from ..errors import SetupError, one_of
 
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+NO_GPU = "torch sees no GPU"
+KEPT_ON_CPU = '"auto" chose the CPU at launch, and a switch keeps that choice'
+SHARED_GPUS = (
+    "The ranks outnumber the GPUs, so they share them and use gloo, not NCCL. Ranks on one GPU have the same "
+    "LOCAL_RANK, so accelerate may take several for the machine's main process."
+)
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
@@ -27,7 +34,7 @@ class Placement:
     kind: str  # "cpu", "cuda" or "sim"
     size: int
     gpus: tuple[str, ...] = ()  # as CUDA_VISIBLE_DEVICES names them
-    why: str = ""  # if "auto" chose the CPU
+    why: str = ""  # why "auto" chose the CPU
     cluster: Any = None  # see `cluster.Spread`
 
     @property
@@ -57,8 +64,14 @@ class Placement:
         """A rank's CUDA device index, counted within `gpus`."""
         return rank % len(self.gpus) if self.kind == "cuda" else None
 
+    @property
+    def shares_gpus(self) -> bool:
+        return self.kind == "cuda" and self.backend == "gloo"
+
     def resized(self, size: int) -> "Placement":
-        return dataclasses.replace(self, size=size)
+        """Return the same devices for another number of ranks."""
+        why = KEPT_ON_CPU if self.why and size != self.size else self.why
+        return dataclasses.replace(self, size=size, why=why)
 
     def describe(self, rank: int) -> str:
         if (gpu := self.gpu(rank)) is not None:
@@ -71,10 +84,12 @@ class Placement:
             "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # counting GPUs then leaves CUDA uninitialised
             "TORCH_FR_BUFFER_SIZE": "128",
             "TORCH_NCCL_ENABLE_MONITORING": "0",
-            **({} if self.kind == "cuda" else {"CUDA_VISIBLE_DEVICES": ""}),
+            "TORCH_DIST_USE_NCCL2": "0",  # torch 2.15's default back end, which has a flight recorder of its own
+            "CUDA_VISIBLE_DEVICES": ",".join(self.gpus),
         }
 
     def parent_environ(self) -> dict[str, str]:
+        """Return the variables for the imports. They name the GPUs: an import may start CUDA, which fixes the list."""
         return {**self._fixed(), "OMP_NUM_THREADS": "1"}  # a thread pool does not survive a fork
 
     def environ(self, rank: int, alone: bool = True) -> dict[str, str]:
@@ -87,7 +102,6 @@ class Placement:
             **self._fixed(),
             **(_LOOPBACK if alone else {}),
             "PATH": os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)]),  # ninja builds ops
-            **({"CUDA_VISIBLE_DEVICES": ",".join(self.gpus)} if self.gpus else {}),
             "LOCAL_RANK": str(rank if gpu is None else gpu),  # DeepSpeed and accelerate pass it to set_device
             **dict.fromkeys(("LOCAL_WORLD_SIZE", "LOCAL_SIZE"), str(self.size)),
             **world_environ(rank, self.size),
@@ -118,15 +132,35 @@ def master_environ(address: str = "127.0.0.1") -> dict[str, str]:
     return {"MASTER_ADDR": address, "MASTER_PORT": str(port), "TORCHELASTIC_RUN_ID": str(uuid.uuid4())}
 
 
+def _torch_build() -> dict[str, Any]:
+    """Return the variables of `torch.version`, without importing torch."""
+    spec = importlib.util.find_spec("torch")
+    return runpy.run_path(str(Path(spec.origin).with_name("version.py"))) if spec and spec.origin else {}
+
+
+def _run_with_torch(code: str, environ: dict[str, str]) -> subprocess.CompletedProcess[str]:
+    command = [sys.executable, "-P", "-c", f"import torch\n{code}"]
+    return subprocess.run(command, env=os.environ | environ, capture_output=True, text=True, errors="replace")
+
+
 @functools.cache
 def _count_gpus(visible: str | None) -> int:
-    spec = importlib.util.find_spec("torch")
-    if visible == "" or not (spec and spec.origin):
+    if visible == "" or not _torch_build().get("cuda"):
         return 0
-    if not runpy.run_path(str(Path(spec.origin).with_name("version.py")))["cuda"]:
-        return 0
-    ask = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
-    return int(subprocess.run(ask, capture_output=True, text=True, check=True).stdout.split()[-1])
+    counted = _run_with_torch("print(torch.cuda.device_count())", {})
+    if counted.returncode:
+        raise SetupError(f"torch cannot count the GPUs. Use device='cpu', or mend this:\n{counted.stderr[-2000:]}")
+    return int(counted.stdout.split()[-1])
+
+
+@functools.cache
+def _compute_on(gpu_list: str, count: int) -> None:
+    """Run a kernel on each of these GPUs and on no other. Only success is cached, since a GPU may be full for now."""
+    code = f'for index in range({count}): float(torch.ones(1, device=f"cuda:{{index}}") + 1)'
+    trial = _run_with_torch(code, {"CUDA_VISIBLE_DEVICES": gpu_list})
+    if trial.returncode:
+        errors = re.findall(r"^[\w.]*(?:Error|Exception): .*", trial.stderr, re.MULTILINE)
+        raise SetupError(errors[-1][:400] if errors else f"the process ended with status {trial.returncode}")
 
 
 @functools.cache
@@ -160,25 +194,34 @@ def check(device: Any) -> str:
 
 
 def choose(device: str | Sequence[int], size: int) -> Placement:
-    gpus = () if preferred(device) in ("cpu", "sim") else visible_gpus()
-    placement = place(device, size, gpus)
-    if placement.why and gpus:
+    """Resolve `launch`'s `device` on this machine. Says so if `"auto"` passes over GPUs."""
+    check(device)
+    if preferred(device) in ("cpu", "sim"):
+        return place(device, size, ())
+    gpus, is_rocm = visible_gpus(), bool(_torch_build().get("hip"))
+    placement = place(device, size, gpus, "nbkit does not support ROCm builds of torch" if is_rocm else NO_GPU)
+    if preferred(device) == "auto" and placement.kind == "cuda":
+        try:  # the count ignores whether torch's build supports the driver and the GPU
+            _compute_on(",".join(gpus[:size]), size)
+        except SetupError as error:
+            placement = Placement("cpu", size, why=f"torch cannot use the GPUs ({error})")
+    if placement.why and placement.why != NO_GPU:
         print(f"The ranks run on the CPU: {placement.why}.")
     return placement
 
 
-def place(device: str | Sequence[int], size: int, gpus: tuple[str, ...]) -> Placement:
+def place(device: str | Sequence[int], size: int, gpus: tuple[str, ...], why_none: str = NO_GPU) -> Placement:
     """Resolve `launch`'s `device`, given the visible GPUs."""
     written, device = check(device), preferred(device)
     if device == "auto":
         if len(gpus) >= size:
             return Placement("cuda", size, gpus)
         shortage = f'{size} ranks need {size} GPUs and {len(gpus)} can be seen; device="cuda" shares them'
-        return Placement("cpu", size, why=shortage if gpus else "torch sees no GPU")
+        return Placement("cpu", size, why=shortage if gpus else why_none)
     if device in ("cpu", "sim"):
         return Placement(str(device), size)
     if not gpus:
-        raise SetupError(f"{written}, but torch sees no GPU. Check its build and CUDA_VISIBLE_DEVICES.")
+        raise SetupError(f"{written}, but {why_none}. Check its build and CUDA_VISIBLE_DEVICES.")
     if isinstance(device, str):
         return Placement("cuda", size, gpus)
     if len(set(device)) < len(device) or not set(device) <= set(range(len(gpus))):

@@ -14,7 +14,7 @@ from .protocol import Failure
 MESSAGE_LIMIT = 20_000
 FRAME_LIMIT = 50
 _PLUMBING = re.compile(  # frames that only pass a call on
-    r"nbkit/processes/|nbkit/worker/(start|sim|staging|old_deepspeed|gradients|trace|script)\.py"
+    r"nbkit/processes/|nbkit/worker/(start|sim|staging|old_deepspeed|gradients|half_steps|trace|script)\.py"
     r"|torch/utils/_contextlib|torch/_dynamo/eval_frame|deepspeed/utils/nvtx|c10d_logger"
     r"|torch/nn/modules/module.py:(_wrapped_call_impl|_call_impl|inner)$"
 )
@@ -31,17 +31,18 @@ def format_warning(message: object, category: type, filename: str, lineno: int, 
     return f"{_short(filename)}:{lineno}: {category.__name__}: {message}\n"
 
 
-def main_stack() -> list[traceback.FrameSummary]:
-    """The main thread's innermost 100 frames, innermost first.
+def stack_of(thread: threading.Thread) -> list[traceback.FrameSummary]:
+    """Return a thread's innermost 100 frames, innermost first; none if it has ended.
 
-    Through faulthandler, because `sys._current_frames` would hand this thread the frames' variables to free, and
+    This uses faulthandler. `sys._current_frames` would hand the calling thread the frames' variables to free, and
     torch has variables that reset thread-local state when they are freed.
     """
     with open(os.memfd_create("stack"), "w+") as dump:
         faulthandler.dump_traceback(dump)
         dump.seek(0)
-        main = next(block for block in dump.read().split("\n\n") if f"{threading.main_thread().ident:x} " in block)
-    found = re.findall(r'File "(.*)", line (\d+) in (.*)', main)
+        blocks = dump.read().split("\n\n")
+    block = next((block for block in blocks if f"{thread.ident or 0:x} " in block.partition("\n")[0]), "")
+    found = re.findall(r'File "(.*)", line (\d+) in (.*)', block)
     return [
         traceback.FrameSummary(file.encode().decode("unicode_escape"), int(line), name) for file, line, name in found
     ]

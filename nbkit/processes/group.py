@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from concurrent import futures
@@ -13,10 +14,16 @@ from .console import Console
 from .devices import Placement, master_environ, world_environ
 from .pickling import for_ranks, is_users
 from .pool import Pool, forwarded
+from .protocol import Joined
 from .watchdog import Watchdog
 
 RESULT_LIMIT = 2**30  # bytes that one request may bring into the kernel, over all ranks
 STOPPED = "The ranks were stopped, so that no later collective pairs with an older one. Call `restart()`."
+UNRECORDED = (
+    "nbkit cannot read this torch's flight recorder for {backends}, so it cannot tell a stuck collective from a slow "
+    "one. A cell that waits shows where each rank is, until you interrupt it. Call `restart()` after a cell in which "
+    "only some ranks made a collective. docs/devices.md lists the releases of torch that have run."
+)
 
 
 class Group:
@@ -38,7 +45,10 @@ class Group:
     def join(self) -> None:
         """Form the process group. Until now the ranks have touched no GPU."""
         requests = self._on_cluster(self.placement) if isinstance(self.placement, Spread) else self._on_this_machine()
-        self.pids = self._exchange([for_ranks(request) for request in requests], RESULT_LIMIT, None)
+        joined: list[Joined] = self._exchange([for_ranks(request) for request in requests], RESULT_LIMIT, None)
+        self.pids = [rank.pid for rank in joined]
+        if joined[0].unrecorded and self.size > 1:
+            warnings.warn(UNRECORDED.format(backends=" and ".join(joined[0].unrecorded)), stacklevel=2)
 
     def _on_this_machine(self) -> Iterator[tuple]:
         placement, master = self.placement, master_environ()

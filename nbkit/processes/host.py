@@ -111,6 +111,14 @@ def _check_route(connection: dict) -> None:
         raise SetupError(f"It cannot connect to the controller ({error}): {need}.") from None
 
 
+def _keep_only_chosen_gpus() -> None:
+    """Hide the GPUs that `device=[...]` leaves out, before an import can start CUDA."""
+    if chosen := os.environ.get("NBKIT_GPUS"):
+        if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+            chosen = ",".join(visible.split(",")[int(index)].strip() for index in chosen.split(","))
+        os.environ["CUDA_VISIBLE_DEVICES"] = chosen
+
+
 def serve() -> None:
     parent.exit_on_sigterm()
     line = _Line()
@@ -119,6 +127,7 @@ def serve() -> None:
     try:
         _check_route(start["connection"])
         os.environ.update(start["environ"])
+        _keep_only_chosen_gpus()
         (home / "security").mkdir()
         (home / "security" / "ipcontroller-engine.json").write_text(json.dumps(start["connection"]))
         role = ["nbkit.processes.parent", "host", start["preload"]]

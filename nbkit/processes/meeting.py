@@ -11,6 +11,7 @@ import torch.distributed as dist
 from ..errors import SetupError
 from . import agent, devices
 from .host import address_towards
+from .protocol import Joined
 
 _servers: list[dist.Store] = []  # rank 0's store, for as long as it lives
 
@@ -22,7 +23,7 @@ def _interfaces() -> dict[str, str]:
 
 
 def _store(address: str, port: int, **options: Any) -> Any:
-    store = dist.TCPStore(address, port, **options)
+    store = dist.TCPStore(address, port, timeout=agent.FOREVER, **options)
     os.ftruncate(2, 0)  # this rank's log, where torch has just complained if the address has no name in DNS
     return store
 
@@ -48,7 +49,7 @@ def join(
     path: list[str],
     store: str | int,
     backend: str,
-) -> int:
+) -> Joined:
     """`agent.join`, in this host's surroundings with the notebook's own variables and `sys.path` entries added."""
     for name in os.environ.pop("NBKIT_FORWARDED").split():  # what the parent was started with
         os.environ.pop(name, None)
@@ -63,8 +64,9 @@ def join(
                 f"{world['NBKIT_HOST']} cannot reach rank 0 at {master}, port {store} ({error}). Let the hosts reach "
                 "each other on any port, or name the interface that they share in GLOO_SOCKET_IFNAME."
             ) from None
-        # gloo would go by the host's name, which often stands for a loopback address.
+        # gloo would go by the host's name, which often stands for a loopback address. NCCL might pick a bridge.
         environ.setdefault("GLOO_SOCKET_IFNAME", _interfaces()[address_towards(master)])
-        store = _store(master, store, timeout=agent.FOREVER)
+        environ.setdefault("NCCL_SOCKET_IFNAME", environ["GLOO_SOCKET_IFNAME"])
+        store = _store(master, store)
     path = list(dict.fromkeys([*sys.path, *path]))
     return agent.join(environ, os.path.expanduser(cwd), path, store, backend, part.gpu(local_rank))

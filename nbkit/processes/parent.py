@@ -124,8 +124,8 @@ def _load(preload: str) -> bool:
 def _remains(home: Path, ident: int) -> str:
     """Remove an ended engine's files. Returns the last of its output."""
     output = ""
-    with contextlib.suppress(OSError):
-        output = streams.read_native(home / f"{ident}.out")
+    with contextlib.suppress(OSError), open(home / f"{ident}.out", "rb+") as log:
+        output = streams.read_native(log)
     for kind in ("out", "store"):
         (home / f"{ident}.{kind}").unlink(missing_ok=True)
     before, fatal, stack = output.partition("Fatal Python error")
@@ -150,12 +150,15 @@ def _parent(home: Path, fd: int, preload: str, warm: bool) -> None:
         pkgutil.resolve_name("nbkit.processes.agent:start")(home, ident)
 
     children: dict[int, int] = {}
-    orders.send(("ready", 0, 0))
+    orders.send(("ready", 0, warm))
     while True:
         if orders.poll(0.05):
             order, ident, number = orders.recv()
             if order == "fork":
-                children[ident] = fork(engine)
+                try:
+                    children[ident] = fork(engine)
+                except OSError as error:  # no memory or no process left; the ranks that run must outlast that
+                    orders.send(("exit", ident, (1, f"The machine refuses a new process: {error}")))
             elif ident in children:  # not reaped yet, so the pid is still its own
                 os.kill(children[ident], number)
         for ident, pid in list(children.items()):

@@ -9,6 +9,7 @@ import subprocess
 import tempfile
 import threading
 import time
+import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,10 +28,15 @@ IDLE_SECONDS = 900.0  # after this long with no launch, spares end; so does the 
 REGISTER_SECONDS = 90
 SPARES_AFTER = 0.15
 # Libraries read these at import, so a change needs another parent.
-_READ_AT_IMPORT = ("HF_", "TRANSFORMERS_", "DS_", "TORCH_", "PYTORCH_", "PYTHON", "LD_", "XDG_CACHE_HOME", "HOME")
+_READ_AT_IMPORT = ("HF_", "TRANSFORMERS_", "DS_", "TORCH_", "PYTORCH_", "CUDA_", "PYTHON", "LD_", "XDG_CACHE", "HOME")
 _FORWARDED = ("NCCL_", "GLOO_", "UCX_", "OMP_", "TORCH_", "PYTORCH_", "DS_")
 _THE_HOSTS_OWN = ("CUDA_VISIBLE_DEVICES", "SLURM_", "PATH")
-_pools: dict[tuple, "Pool"] = {}
+COLD = (
+    "Importing the libraries starts CUDA here, and a process that has done so cannot be forked. Each rank therefore "
+    "does its own imports, and every switch takes as long as a first launch."
+)
+_pools: dict[tuple, "Pool"] = {}  # those that new ranks come from
+_every_pool: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 _pools_lock = threading.Lock()
 
 
@@ -50,14 +56,16 @@ def pool_for(preload: str, environ: dict[str, str], overlay: Sequence[str], clus
     at_import = {k: v for k, v in merged.items() if k.startswith(_READ_AT_IMPORT)}
     key = (preload, cluster, *overlay, *sorted({**at_import, **environ}.items()))
     with _pools_lock:
-        if key not in _pools or not _pools[key].renew():
+        if key in _pools and _pools[key].lost_its_files():
+            _pools[key].retire()
+        if key not in _pools or _pools[key].retired or not _pools[key].renew():
             _pools[key] = Pool(preload, merged, list(overlay), cluster)
         return _pools[key]
 
 
 @atexit.register
 def close_pools() -> None:
-    for pool in list(_pools.values()):
+    for pool in list(_every_pool):
         pool.close()
 
 
@@ -79,7 +87,8 @@ class Pool:
         self._lock = threading.RLock()
         self._taking = threading.RLock()
         self._idents = itertools.count()
-        self._ready = self._closed = False
+        self._ready = self._closed = self.retired = False
+        self._warm = True
         self._spares: list[int] = []
         self._in_use: set[int] = set()
         self._running: set[int] = set()
@@ -88,6 +97,7 @@ class Pool:
         self._timer: threading.Timer | None = None
         self._transport: Transport | None = None
         self.last_words = ""
+        _every_pool.add(self)
         if cluster:
             cluster.pools.add(self)
         self.renew()
@@ -104,8 +114,9 @@ class Pool:
             try:
                 while self._orders.poll():
                     report, ident, detail = self._orders.recv()
-                    self._ready |= report == "ready"
-                    if report == "seen":
+                    if report == "ready":
+                        self._ready, self._warm = True, detail
+                    elif report == "seen":
                         self._seen[ident] = detail
                     elif report == "exit":
                         self._running.discard(ident)
@@ -127,6 +138,16 @@ class Pool:
             "The warm parent that ranks are forked from, or their controller, has ended. "
             f"`restart()` or `launch()` starts a new one.\n{self.last_words}".strip()
         )
+
+    def lost_its_files(self) -> bool:
+        """Return whether the controller's connection file is gone, as after a clean-up of /tmp. New ranks need it."""
+        return bool(self._transport) and not (self.home / "security" / "ipcontroller-engine.json").exists()
+
+    def retire(self) -> None:
+        """Start no more ranks from this pool. It closes once the ranks that it has now are gone."""
+        with self._lock:
+            self.retired = True
+            self.release(list(self._spares))
 
     def exit_code(self, ident: int) -> int | None:
         return self._exits[ident][0] if ident in self._exits else None
@@ -166,7 +187,7 @@ class Pool:
     def keep_spares(self, count: int) -> None:
         """On each host."""
         with self._lock:
-            for host in range(len(self.names)):
+            for host in range(0 if self.retired else len(self.names)):
                 for _ in range(count - len(self._spares_on(host))):
                     self._spares.append(ident := self._new_ident(host))
                     self._running.add(ident)
@@ -186,11 +207,14 @@ class Pool:
             while True:
                 self.check()
                 with self._lock:
+                    if self.retired:
+                        raise RankError("No new rank could start a moment ago. Try again.")
                     self.keep_spares(max(counts.values()))
                     wanted = [ident for host, count in counts.items() for ident in self._spares_on(host)[:count]]
                     if dead := [ident for ident in wanted if ident not in self._running]:
                         if (lost := lost + len(dead)) > 3 * len(wanted):
                             where, output = self.on_host(dead[0]), self.last_output(dead[0])
+                            self.retire()
                             raise RankError(f"New ranks keep dying as they start{where}:\n{output}")
                         self.release(dead)
                     elif self.transport.registered(wanted):
@@ -198,7 +222,7 @@ class Pool:
                         self._in_use.update(wanted)
                         return wanted
                 if time.monotonic() > deadline:
-                    self.close()
+                    self.retire()
                     raise RankError(f"New ranks did not reach the controller in {REGISTER_SECONDS} s. Try again.")
                 time.sleep(0.003)
 
@@ -211,6 +235,9 @@ class Pool:
                 self.check()
                 status.show("Importing torch and DeepSpeed, once for these releases…")
                 time.sleep(0.02)
+            if not self._warm and not self._transport:
+                status.show("")
+                print(COLD)
             while not self._transport:
                 self.check()
                 self._transport = Transport.connect(self.home)
@@ -227,6 +254,8 @@ class Pool:
                 if self._transport and not self._closed:
                     self._transport.forget(ident)
             self._spares = [ident for ident in self._spares if ident not in idents]
+            if self.retired and not self._in_use:
+                self.close()
         deadline = time.monotonic() + 60  # a process stuck in a driver cannot be killed
         while wait and self.alive and self._running.intersection(idents) and time.monotonic() < deadline:
             time.sleep(0.005)

@@ -1,26 +1,61 @@
-"""What a rank tells the kernel."""
+"""The records that a rank sends to the kernel."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
+NCCL = " (nccl)"  # ends the name of a group's NCCL back end, which counts its collectives apart from gloo
 Key = tuple[str, int]  # a process group's name, and a collective's number within it
+
+
+class Route(NamedTuple):
+    """The messages from one global rank to another. The n-th send on a route pairs with its n-th receive."""
+
+    group: str
+    source: int | None  # None for a receive from any rank
+    destination: int
+    tag: int
+
+
+class Transfer(NamedTuple):
+    """One send or receive."""
+
+    route: Route
+    number: int  # counted from 1
+    sending: bool
+
+
+class Rendezvous(NamedTuple):
+    """A call that returns once every member has made it: `new_group`, or a group's first NCCL collective."""
+
+    group: str
+    members: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class State:
-    """Which collectives a rank has entered, and what its main thread does."""
+    """Which calls of torch.distributed a rank has made, and which one blocks its cell."""
 
-    groups: frozenset[str]  # that it belongs to
+    groups: frozenset[str]  # the groups that it belongs to
     groups_made: int  # calls of `new_group`, which every rank has to make
     calls: dict[Key, str]  # the latest collectives; members that agree have equal descriptions
     pending: frozenset[Key]
-    forgetful: bool  # older collectives have left the recorder
-    waits_in: str | None  # the torch.distributed function that blocks it
+    history_truncated: bool  # older collectives have left the flight recorder
+    waits_in: str | None  # the name of the function that blocks it
     where: str  # the user's line of code
     lock: str | None  # the build lock that it waits for
+    transfers: tuple[Transfer, ...] = ()  # the sends and receives that it waits for
+    rendezvous: Rendezvous | None = None  # the one that it waits in
+    joined: frozenset[str] = frozenset()  # the groups whose rendezvous it has entered or passed
+    sent: dict[Route, int] = field(default_factory=dict)
+    received: dict[Route, int] = field(default_factory=dict)
+    has_threads: bool = False  # a thread that the user started may still make calls
+    recorded: bool = True  # false if this torch's flight recorder cannot be read
 
 
 @dataclass(frozen=True)
 class Failure:
+    """An exception on a rank."""
+
     kind: str  # the exception's class
     message: str
     traceback: str  # without the last line
@@ -32,6 +67,17 @@ class Failure:
 
 @dataclass(frozen=True)
 class Reply:
+    """How a request ended on one rank."""
+
     failure: Failure | None
-    state: State | None  # None if the engine itself failed
+    state: State | None  # None if ipyparallel failed, outside nbkit's handler
     published: bool  # output is on its way, on another channel
+    gpu_failed: bool = False  # every later CUDA call of this process will raise
+
+
+@dataclass(frozen=True)
+class Joined:
+    """A rank that has joined its process group."""
+
+    pid: int
+    unrecorded: list[str]  # the back ends whose flight recorder cannot be read

@@ -1,54 +1,77 @@
-"""Read a rank's `State` from torch's flight recorder and the main thread's stack. Safe from any thread."""
+"""Read a rank's `State` from torch's flight recorder, `waits` and the threads' stacks. Safe from any thread."""
 
 import functools
 import json
 import math
 import os
+import pickle
 import re
+import threading
 from traceback import FrameSummary
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.utils.file_baton import FileBaton
 
-from .frames import main_stack, users_line
-from .protocol import Key, State
+from . import frames, waits
+from .pickling import is_users
+from .protocol import NCCL, Key, State
 
-_c10d = torch._C._distributed_c10d
 # gloo and NCCL each have a recorder, with the same format. A CPU build of torch has only the first.
-_DUMPS = [getattr(_c10d, name) for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json") if hasattr(_c10d, name)]
-_NEEDS_RESULT = re.compile(r"synchronize\(|\.(item|cpu|tolist)\(")
-_work_wait, _baton_wait = dist.Work.wait, FileBaton.wait
-_locks: list[str] = []
-_last_probe: list[Any] = []
+_DUMP_FUNCTIONS = {"": "_dump_fr_trace", NCCL: "_dump_nccl_trace"}
+_NEEDS_GPU_RESULT = re.compile(r"synchronize\(|\.(item|cpu|tolist)\(")
+_readable: list[str] = []  # the back ends whose recorder has shown a collective, as keys of _DUMP_FUNCTIONS
+_all_readable = True
+_library_threads: set[threading.Thread] = set()  # those that ran before any of the user's code
+_last_progress = ""
 
 
-def _wait_for_peers(*args: Any, **kwargs: Any) -> Any:
-    return _work_wait(*args, **kwargs)
+class _History(NamedTuple):
+    calls: dict[Key, str]
+    pending: frozenset[Key]
+    truncated: bool
+    open_nccl_transfers: int
 
 
-def _wait_for_lock(baton: FileBaton) -> None:
-    _locks.append(baton.lock_file_path)
-    try:
-        _baton_wait(baton)
-    finally:
-        _locks.pop()
-
-
-def install() -> None:
-    """Let a probe recognise the wait for peers, which is in C++, and the wait for another process's build."""
-    dist.Work.wait, FileBaton.wait = _wait_for_peers, _wait_for_lock
+def start(device: torch.device) -> list[str]:
+    """Make a collective on each back end, and look for it. Returns the back ends whose recorder does not show it."""
+    global _all_readable
+    _library_threads.update(threading.enumerate())
+    trials = {"": torch.device("cpu")}
+    if "nccl" in dist.get_backend():
+        trials[NCCL] = device
+    unreadable = []
+    for backend, where in trials.items():
+        dist.all_reduce(torch.zeros(1, device=where))
+        try:
+            shown = _read([backend]).calls
+        except Exception:  # the format is private to torch, and may change in any way
+            shown = {}
+        if shown:
+            _readable.append(backend)
+        else:
+            unreadable.append("NCCL" if backend else "gloo")
+    _all_readable = not unreadable
+    return unreadable
 
 
 def finish_collectives() -> None:
-    """NCCL's `wait` only orders streams, so a request has not ended until the device is idle."""
+    """Wait until the GPU is idle. NCCL's `wait` only orders streams, so a request has not ended before then."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
 
 
+def _dump(backend: str, with_entries: bool = True) -> dict[str, Any]:
+    return json.loads(getattr(torch._C._distributed_c10d, f"{_DUMP_FUNCTIONS[backend]}_json")(with_entries))
+
+
 def _progress() -> str:
-    return json.dumps([json.loads(dump(False)).get("pg_status") for dump in _DUMPS])
+    """Return a text that changes whenever a collective starts or ends. It is far cheaper than the entries."""
+    return json.dumps([_dump(backend, with_entries=False).get("pg_status") for backend in _readable])
+
+
+def _key(entry: dict, backend: str) -> Key:
+    return entry["process_group"][0] + backend, entry["collective_seq_id"]
 
 
 def _describe(entry: dict) -> str:
@@ -59,58 +82,103 @@ def _describe(entry: dict) -> str:
     return operation
 
 
-def _collectives() -> tuple[dict[Key, str], frozenset[Key], bool]:
-    calls, pending, forgetful = {}, set(), False
-    for backend, dump in zip(("", " (nccl)"), _DUMPS, strict=False):
-        entries = json.loads(dump()).get("entries", [])
-        forgetful |= len(entries) >= int(os.environ["TORCH_FR_BUFFER_SIZE"])
+def _read(backends: list[str]) -> _History:
+    calls, pending, truncated, open_nccl_transfers = {}, set(), False, 0
+    for backend in backends:
+        entries = _dump(backend).get("entries", [])
+        truncated |= len(entries) >= int(os.environ["TORCH_FR_BUFFER_SIZE"])
         for entry in entries:
+            is_open = not entry["retired"] and entry["state"] != "completed"  # gloo's state stays "scheduled"
             if not entry["is_p2p"]:
-                key = (entry["process_group"][0] + backend, entry["collective_seq_id"])
-                calls[key] = _describe(entry)
-                if not entry["retired"] and entry["state"] != "completed":  # gloo's stays "scheduled"
-                    pending.add(key)
-    return calls, frozenset(pending), forgetful
+                calls[_key(entry, backend)] = _describe(entry)
+                if is_open:
+                    pending.add(_key(entry, backend))
+            elif is_open and backend == NCCL:
+                open_nccl_transfers += 1
+    return _History(calls, frozenset(pending), truncated, open_nccl_transfers)
 
 
 @functools.lru_cache(maxsize=1)
-def _collectives_at(progress: str) -> tuple[dict[Key, str], frozenset[Key], bool]:
-    return _collectives()
+def _history_at(progress: str) -> _History:
+    return _read(_readable)
 
 
-def _waits_in(stack: list[FrameSummary]) -> str | None:
-    if not stack:
+def history() -> _History:
+    """Return the latest collectives, and which of them are still open."""
+    found = _history_at(_progress())
+    if found.pending or found.open_nccl_transfers:  # an entry retires a moment after the counters move
+        _history_at.cache_clear()
+    return found
+
+
+@functools.lru_cache(maxsize=1)
+def _line_that_started(key: Key) -> str:
+    """Return the user's line that made this collective. The cell may have left that line since."""
+    backend = NCCL if key[0].endswith(NCCL) else ""
+    dump = getattr(torch._C._distributed_c10d, _DUMP_FUNCTIONS[backend])
+    for entry in pickle.loads(dump(includeStackTraces=True, onlyActive=True)).get("entries", []):
+        if _key(entry, backend) == key and not entry["is_p2p"]:
+            stack = [FrameSummary(frame["filename"], frame["line"], frame["name"]) for frame in entry.get("frames", [])]
+            return frames.users_line(stack)
+    return ""
+
+
+def _waits_in(wait: waits.Wait | None, stack: list[FrameSummary]) -> str | None:
+    if wait and wait.lock:
         return None
-    if stack[0].name in ("_new_process_group_helper", "_store_based_barrier"):
+    if wait and wait.rendezvous and not wait.rendezvous.group.endswith(NCCL):
         return "new_group"
-    entered = [frame.name for frame in stack if frame.filename == dist.distributed_c10d.__file__]
-    if stack[0].name == "_wait_for_peers":
-        return entered[0] if entered else "wait"
-    # NCCL blocks in a group's first call, and after that wherever the host needs a result.
-    if torch.cuda.is_initialized() and (entered or _NEEDS_RESULT.search(stack[0].line or "")):
-        return entered[0] if entered else "synchronize"
+    if wait:
+        return next((frame.name for frame in stack if frame.filename == dist.distributed_c10d.__file__), "wait")
+    if stack and torch.cuda.is_initialized() and _NEEDS_GPU_RESULT.search(stack[0].line or ""):
+        return "synchronize"
     return None
 
 
+def _has_users_threads() -> bool:
+    """Return whether another thread runs the user's code or a collective, or is set to start later."""
+    started_later = set(threading.enumerate()) - _library_threads
+    # A _DummyThread stands for one that Python did not start, such as autograd's. The cell waits for those.
+    threads = [thread for thread in started_later if not isinstance(thread, threading._DummyThread)]
+    if any(isinstance(thread, threading.Timer) for thread in threads):
+        return True
+    files = {frame.filename for thread in threads for frame in frames.stack_of(thread)}
+    return dist.distributed_c10d.__file__ in files or any(map(is_users, files))
+
+
 def state(stack: list[FrameSummary]) -> State:
-    calls, pending, forgetful = _collectives_at(_progress())
-    if pending:  # an entry retires a moment after the counters move
-        _collectives_at.cache_clear()
+    """Return this rank's state, given the main thread's stack. That is empty once the cell has ended."""
+    wait, past = waits.current, history()
+    waits_in = _waits_in(wait, stack)
+    transfers = (wait.transfer,) if wait and wait.transfer else ()
+    if waits_in == "synchronize" and past.open_nccl_transfers:
+        transfers = tuple(waits.nccl_transfers)[-past.open_nccl_transfers :]  # type: ignore[assignment]
+    where = frames.users_line(stack)
+    if past.pending and not where:
+        where = _line_that_started(min(past.pending))
     world = dist.distributed_c10d._world
     names = list(world.pg_names.values())
     return State(
-        groups=frozenset([*names, *(f"{name} (nccl)" for name in names)]),
+        groups=frozenset([*names, *(name + NCCL for name in names)]),
         groups_made=world.group_count,
-        calls=calls,
-        pending=pending,
-        forgetful=forgetful,
-        waits_in=_waits_in(stack),
-        where=users_line(stack),
-        lock=_locks[-1] if _locks else None,
+        calls=past.calls,
+        pending=past.pending,
+        history_truncated=past.truncated,
+        waits_in=waits_in,
+        where=where,
+        lock=wait.lock if wait else None,
+        transfers=transfers,
+        rendezvous=wait.rendezvous if wait else None,
+        joined=frozenset(waits.joined),
+        sent=dict(waits.sent),
+        received=dict(waits.received),
+        has_threads=_has_users_threads(),
+        recorded=_all_readable,
     )
 
 
 def probe() -> State | None:
-    """The state; or None, which costs a training step next to nothing, while collectives keep completing."""
-    before, _last_probe[:] = list(_last_probe), [_progress()]
-    return state(main_stack()) if before == _last_probe else None
+    """Return the state; or None while collectives keep completing, which costs a training step almost nothing."""
+    global _last_progress
+    before, _last_progress = _last_progress, _progress()
+    return state(frames.stack_of(threading.main_thread())) if before == _last_progress else None

@@ -31,7 +31,8 @@ _CHANNELS = ("registration", "control", "mux", "task", "iopub", "hb_ping", "hb_p
 
 class Link:
     def __init__(self, name: str, plan: dict, connection: dict, log: Path, report: Callable[[Any], None]) -> None:
-        self.name, self.ready, self._log, self._report = name, False, log, report
+        self.name, self._log, self._report = name, log, report
+        self.ready = self.warm = False
         self._deadline = time.monotonic() + FIRST_WORD
         command, tunnels = plan["commands"][name], {}
         if not plan["address"]:  # sshd makes a socket file for each port, which only the user can open
@@ -56,7 +57,7 @@ class Link:
         for message in filter(None, map(decode, self.process.stdout)):
             self._deadline = time.monotonic() + SILENCE
             if message[0] == "ready":
-                self.ready = True
+                self.warm, self.ready = message[2], True
             elif message[0] != "beat":
                 self._report(message)
 
@@ -97,7 +98,7 @@ def relay(home: Path, owner: int, kernel: Connection) -> None:
                 order = kernel.recv()
                 links[order[1] % len(links)].send(*order)
             if links and not ready and (ready := all(link.ready for link in links)):
-                report(("ready", 0, 0))
+                report(("ready", 0, all(link.warm for link in links)))
             if time.monotonic() - beaten > BEAT:
                 beaten = time.monotonic()
                 for link in links:

@@ -39,14 +39,26 @@ def _tasks(options: list[str], ranks: int) -> list[str]:
     return [f"--ntasks-per-node={-(-ranks // nodes)}" if nodes else f"--ntasks={ranks}"]
 
 
+def _check_gpus_can_be_shared() -> None:
+    """Refuse a Slurm whose --overlap shares only CPUs: our steps would wait for the GPUs of the kernel's step."""
+    release = re.search(r"(\d+)\.(\d+)", _run("srun", "--version").stdout)
+    if release and (int(release[1]), int(release[2])) < (22, 5):
+        raise SetupError(
+            f"The kernel's own step holds the job's GPUs, and Slurm {release[0]} cannot share them with another step; "
+            "22.05 can. Start Jupyter from the batch script, without srun, or ask for a new job: nbkit.Slurm(nodes=...)."
+        )
+
+
 class Job:
     def __init__(self, options: list[str], ranks: int) -> None:
         if not shutil.which("sbatch"):
             raise SetupError("Slurm's sbatch is not on the PATH. Start Jupyter on a login node, or in an allocation.")
         self.own = bool(options) or "SLURM_JOB_ID" not in os.environ
+        if not self.own and "SLURM_STEP_GPUS" in os.environ:
+            _check_gpus_can_be_shared()
         self.id = "" if self.own else os.environ["SLURM_JOB_ID"]
         self._options = [*_DEFAULTS, *_tasks(options, ranks), *options]
-        self._gpus: dict[str, int] = {}
+        self.gpus: dict[str, int] = {}
         self._keeper: subprocess.Popen[str] | None = None
 
     def _submit(self) -> None:
@@ -93,7 +105,7 @@ class Job:
         if status[0] != "RUNNING":
             raise SetupError(self.fate())
         details = _run("scontrol", "show", "job", "--details", self.id).stdout
-        self._gpus = {
+        self.gpus = {
             node: sum(map(int, re.findall(r"\bgpu:(?:[^:,(]+:)?(\d+)\(", resources)))
             for nodes, resources in re.findall(r"\sNodes=(\S+) CPU_IDs=.* GRES=(\S*)", details)
             for node in _names(nodes)
@@ -111,7 +123,7 @@ class Job:
     def step(self, node: str) -> list[str]:
         """The start of a command that runs on one node, with all that the job has there."""
         # Or the step takes over the job's --gpus-per-task, and gets too few; or its --gpus, and is refused.
-        gpus = [f"--gpus={count}"] if (count := self._gpus.get(node)) else []
+        gpus = [f"--gpus={count}"] if (count := self.gpus.get(node)) else []
         return ["srun", f"--jobid={self.id}", f"--nodelist={node}", "--job-name=nbkit", *_STEP, *gpus]
 
     def cancel(self) -> None:

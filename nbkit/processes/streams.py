@@ -4,8 +4,7 @@ import io
 import os
 import sys
 import time
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 BURST = 100_000  # characters that a request may print at once
 RATE = 2_000  # characters a second after that
@@ -72,12 +71,11 @@ def install() -> None:
     sys.stdout, sys.stderr = stdout, stderr
 
 
-def read_native(log: Path) -> str:
+def read_native(log: BinaryIO) -> str:
     """Take what C code and subprocesses have written to a rank's descriptors 1 and 2 (its end, if it is long)."""
-    with open(log, "rb+") as file:
-        size = file.seek(0, os.SEEK_END)
-        file.seek(max(0, size - BURST // 2))
-        text = file.read(BURST // 2).decode(errors="replace")
-        if size:
-            file.truncate(0)
+    size = log.seek(0, os.SEEK_END)
+    log.seek(max(0, size - BURST // 2))
+    text = log.read(BURST // 2).decode(errors="replace")
+    if size:
+        log.truncate(0)
     return text if size <= BURST // 2 else f"… {size - BURST // 2:,} bytes of output left out …\n{text}"

@@ -1,27 +1,29 @@
-"""Tell stuck from slow, given each rank's `State`. A rank whose state is None computes or has not answered."""
+"""Tell stuck ranks from slow ones, given each rank's `State`. A state of None means that the rank may be running."""
 
 import itertools
 from collections.abc import Sequence
 
-from .protocol import Key, State
+from .protocol import NCCL, Key, State, Transfer
 
 
 def _count(state: State, group: str) -> int | None:
-    """How many collectives this rank has entered on a group; None if its recorder no longer says."""
-    return max((n for g, n in state.calls if g == group), default=None if state.forgetful else 0)
+    """Return how many collectives this rank has entered on a group; None if its recorder no longer says."""
+    numbers = [number for name, number in state.calls if name == group]
+    return max(numbers, default=None if state.history_truncated else 0)
 
 
 def _absent(state: State, key: Key, call: str) -> bool:
-    """Whether a member of the group has not entered this collective, or has entered another in its place."""
-    if key[0] not in state.groups:
+    """Return whether a member of the group has not entered this collective, or has entered another in its place."""
+    group, number = key
+    if group not in state.groups:
         return False
     if key in state.calls:
         return state.calls[key] != call
-    return (_count(state, key[0]) or 0) < key[1]
+    return (_count(state, group) or 0) < number
 
 
 def out_of_step(states: Sequence[State]) -> bool:
-    """Whether ranks that have all finished disagree on the collectives they made."""
+    """Return whether ranks that have all finished disagree on the collectives that they made."""
     if len({state.groups_made for state in states}) > 1:
         return True
     for group in {group for state in states for group, _ in state.calls}:
@@ -31,44 +33,86 @@ def out_of_step(states: Sequence[State]) -> bool:
     return any(b.calls.get(key, call) != call for a, b in pairs for key, call in a.calls.items())
 
 
+def _has_partner(transfer: Transfer, states: Sequence[State]) -> bool:
+    """Return whether the other end may have been posted. If so, the transfer is only slow."""
+    route = transfer.route
+    if transfer.sending:
+        received = states[route.destination].received
+        return transfer.number <= received.get(route, 0) + received.get(route._replace(source=None), 0)
+    sources = range(len(states)) if route.source is None else [route.source]
+    return transfer.number <= sum(states[source].sent.get(route._replace(source=source), 0) for source in sources)
+
+
+def _is_under_way(state: State, states: Sequence[State]) -> bool:
+    """Return whether every member has entered one of this rank's open collectives. Later ones queue behind it."""
+    oldest_of_group = {group: (group, number) for group, number in sorted(state.pending, reverse=True)}
+    for key in oldest_of_group.values():
+        if not any(_absent(other, key, state.calls[key]) for other in states):
+            return True
+    return False
+
+
+def _can_never_complete(key: Key, call: str, states: Sequence[State], finished: Sequence[bool]) -> bool:
+    """Return whether a member has made another call in this collective's place, or has left the cell without it."""
+    for state, has_finished in zip(states, finished, strict=True):
+        if _absent(state, key, call) and (has_finished or key in state.calls):
+            return True
+    return False
+
+
+def _is_blocked(state: State, states: Sequence[State], finished: Sequence[bool]) -> bool:
+    """Return whether a rank in the middle of the cell needs a call that another rank has not made."""
+    if state.rendezvous:
+        return any(state.rendezvous.group not in states[member].joined for member in state.rendezvous.members)
+    if state.transfers:
+        return not all(_has_partner(transfer, states) for transfer in state.transfers)
+    on_nccl = [key for key in state.pending if key[0].endswith(NCCL)]
+    if state.waits_in == "synchronize":
+        return bool(on_nccl)  # without one, it waits for a long kernel
+    if state.waits_in:
+        return bool(state.pending)
+    # Any line can wait for the GPU, as `float(t)` does. Such a collective has blocked that GPU for good.
+    return any(_can_never_complete(key, state.calls[key], states, finished) for key in on_nccl)
+
+
 def stuck(states: Sequence[State | None], finished: Sequence[bool]) -> bool:
-    """Whether some wait can never end. States are not taken at one instant, so see it twice before acting."""
+    """Return whether no rank can move. States are not taken at one instant, so see them twice before acting."""
     known = [state for state in states if state]
-    done = [state for state, over in zip(states, finished, strict=True) if state and over]
-    pending = [(key, state.calls[key]) for state in known for key in state.pending]
-    if any(_absent(state, key, call) for key, call in pending for state in done):
-        return True  # a member has left the cell without it
-    if len(known) < len(states) or not all(s.waits_in or over for s, over in zip(known, finished, strict=True)):
-        return False  # a rank that computes may still join
-    if any(not any(_absent(state, key, call) for state in known) for key, call in pending):
-        return False  # every member is in it: slow, not stuck
-    # The recorder has nothing on send, recv and new_group.
-    unrecorded = [s for s, over in zip(known, finished, strict=True) if not over and not s.pending]
-    calls = {state.waits_in for state in unrecorded}
-    if "synchronize" in calls:
-        return False  # waits for its own GPU
-    if calls == {"new_group"}:
-        return len({state.groups_made for state in known}) > 1
-    if len(unrecorded) > 1:  # they may be talking to each other, unless all of them listen or all of them send
-        return calls in ({"recv"}, {"send"}) and len(unrecorded) < len(states)
-    if calls - {"recv", "send", "wait"}:  # in a collective that is not recorded yet: NCCL is still connecting
-        return len(done) == len(states) - 1
-    return bool(unrecorded or pending) or out_of_step(known)
+    if len(known) < len(states) or all(finished):
+        return False
+    if any(state.has_threads or _is_under_way(state, known) for state in known):
+        return False
+    busy = [state for state, has_finished in zip(known, finished, strict=True) if not has_finished]
+    return all(_is_blocked(state, known, finished) for state in busy)
+
+
+def _name(state: State, key: Key) -> str:
+    return f"{state.calls[key]} (collective {key[1]} of group {key[0]})"
 
 
 def describe(state: State | None, finished: bool, with_last_call: bool) -> str:
-    """What one rank is doing, to follow `rank 0`."""
+    """Say what one rank is doing, in words that follow `rank 0`."""
     if state is None:
         return "finished the cell" if finished else "is running, or does not answer"
-    oldest = min(state.pending, default=None)
-    call = f"{state.calls[oldest]} (collective {oldest[1]} of group {oldest[0]})" if oldest else None
-    if finished:
-        last = next(reversed(state.calls), None) if with_last_call else None
-        if call or not last:
-            return f"finished the cell with {call} still open" if call else "finished the cell"
-        return f"finished the cell; its last call was {state.calls[last]} (collective {last[1]} of group {last[0]})"
-    if state.lock:
+    open_call = _name(state, min(state.pending)) if state.pending else None
+    if finished and open_call:
+        doing = f"finished the cell with {open_call} still open"
+    elif finished and with_last_call and state.calls:
+        doing = f"finished the cell; its last call was {_name(state, list(state.calls)[-1])}"
+    elif finished:
+        doing = "finished the cell"
+    elif state.lock:
         doing = f"waits for the build lock {state.lock}"
+    elif state.transfers:
+        doing = f"waits in {'send' if state.transfers[0].sending else 'recv'}"
+    elif state.rendezvous or (state.waits_in and not open_call):
+        doing = f"waits in {state.waits_in}"
+    elif open_call and (state.waits_in or min(state.pending)[0].endswith(NCCL)):
+        doing = f"waits in {open_call}"
+    elif open_call:
+        doing = f"is running with {open_call} still open"
     else:
-        doing = f"waits in {call or state.waits_in}" if call or state.waits_in else "is running"
-    return f"{doing} at {state.where}" if state.where else doing
+        doing = "is running"
+    if state.where:
+        doing += f" at {state.where}"
+    return f"{doing}, and a thread of yours is still running" if state.has_threads else doing

@@ -21,10 +21,14 @@ from .pool import Pool
 from .protocol import Failure, Reply, State
 
 # Seconds. None of them limits a healthy cell.
-PROBE_EVERY = 0.4
-CONFIRM = 0.7  # a verdict has to stand this long
+PROBE_EVERY = 0.25
+CONFIRM = 0.45  # every rank has to give the same answer again, this long after the last change
 REPORT_AFTER = 3.0  # a wait this long gets a live line
 INTERRUPT_GRACE = 1.0
+GPU_FAILED = (
+    "CUDA cannot be used any more on {ranks}. A device-side assert often means a token id or a label beyond the "
+    'embedding or the head. For the exact line, run it again with device="cpu", or with CUDA_LAUNCH_BLOCKING=1.'
+)
 
 
 class Watchdog:
@@ -33,11 +37,12 @@ class Watchdog:
         self._ranks = range(len(engines))
         self._requests: list[Any] = []
         self._unsent = payloads, limit
-        self._probes: dict[int, futures.Future] = {}
+        self._probes: dict[int, tuple[float, futures.Future]] = {}  # with the time at which each was sent
         self._replies: dict[int, Reply] = {}
         self._states: list[State | None] = [None for _ in engines]
         self._started = self._probed = self._scanned = time.monotonic()
         self._changed = [self._started for _ in engines]
+        self._answered = [self._started for _ in engines]  # when the last probe that got an answer was sent
         self.in_step = False  # whether the ranks can serve another request
 
     def run(self, timeout: float | None) -> list[Any]:
@@ -81,25 +86,34 @@ class Watchdog:
             self._check_deaths()
             self._collect()
             finished = [rank in self._replies for rank in self._ranks]
-            if all(finished):
-                states = [state for state in self._states if state]
-                if len(states) < len(finished):
-                    raise self._error(RankError, "A rank's engine failed.", self._failures())
-                if verdict.out_of_step(states):
-                    raise self._stuck("The ranks did not make the same collectives.")
-                if not any(state.pending for state in states):
-                    self.in_step = True
-                    return True
+            if all(finished) and self._ended_in_step():
+                self.in_step = True
+                return True
+            if self._is_confirmed() and verdict.stuck(self._states, finished):
+                raise self._stuck("The ranks wait for something that cannot happen.")
             if now - self._probed >= (0.02 if all(finished) else PROBE_EVERY):
                 self._probe(now)
-                if verdict.stuck(self._states, finished) and now - max(self._changed_of_known()) >= CONFIRM:
-                    raise self._stuck("The ranks wait for something that cannot happen.")
                 self._check_lock(now)
             self._console.update([r for r in self._ranks if not self._requests[r].output.done()], self._status(now))
         return False
 
-    def _changed_of_known(self) -> list[float]:
-        return [self._changed[rank] for rank in self._ranks if self._states[rank]]
+    def _ended_in_step(self) -> bool:
+        """Return whether ranks that have all replied can serve another request. Raises if they never will."""
+        states = [state for state in self._states if state]
+        if len(states) < len(self._states):
+            raise self._error(RankError, "ipyparallel failed on a rank.", self._failures())
+        if lost := [rank for rank, reply in self._replies.items() if reply.gpu_failed]:
+            raise self._error(RankError, GPU_FAILED.format(ranks=name_ranks(lost)), lost)
+        if not verdict.out_of_step(states):
+            return not any(state.pending for state in states)
+        if any(state.has_threads for state in states):
+            return False
+        raise self._stuck("The ranks did not make the same collectives.")
+
+    def _is_confirmed(self) -> bool:
+        """Return whether every busy rank has repeated its state since the last change of any rank's."""
+        busy = [rank for rank in self._ranks if rank not in self._replies]
+        return all(self._answered[rank] >= max(self._changed) + CONFIRM for rank in busy)
 
     def _collect(self) -> None:
         for rank, request in enumerate(self._requests):
@@ -111,9 +125,10 @@ class Watchdog:
                     self._replies[rank] = pickle.loads(result[0])
                 self._probes.pop(rank, None)
                 self._set_state(rank, self._replies[rank].state)
-        for rank, probe in list(self._probes.items()):
+        for rank, (sent_at, probe) in list(self._probes.items()):
             if probe.done():
                 del self._probes[rank]
+                self._answered[rank] = sent_at
                 state = self._pool.transport.answer(probe)
                 if state or rank not in self._replies:
                     self._set_state(rank, state, moving=state is None)
@@ -128,10 +143,9 @@ class Watchdog:
             if rank in self._probes:
                 if rank not in self._replies:  # it holds the GIL or is paused, and its last answer is out of date
                     self._states[rank] = None
-            elif rank not in self._replies or (state and state.pending):
-                self._probes[rank] = self._pool.transport.ask_aside(
-                    self._engines[rank], "nbkit.processes.recorder:probe"
-                )
+            elif rank not in self._replies or (state and (state.pending or state.has_threads)):
+                probe = self._pool.transport.ask_aside(self._engines[rank], "nbkit.processes.recorder:probe")
+                self._probes[rank] = now, probe
 
     def _check_deaths(self) -> None:
         self._pool.check()
@@ -164,9 +178,10 @@ class Watchdog:
         if busy and (failures := self._failures()) and now - max(self._changed[r] for r in failures) > REPORT_AFTER:
             reason = next(iter(failures.values())).reason.splitlines()[0][:100]
             return f"{name_ranks(failures)} raised {reason}. Waiting for {name_ranks(busy)}; interrupt to stop."
-        for rank in busy:
+        for rank in busy or self._ranks:
             state = self._states[rank]
-            if now - self._changed[rank] > REPORT_AFTER and (not state or state.waits_in or state.lock):
+            may_wait = not state or not busy or state.waits_in or state.lock or state.pending or not state.recorded
+            if may_wait and now - self._changed[rank] > REPORT_AFTER:
                 return "; ".join(self._whereabouts())
         return ""
 
