@@ -145,3 +145,11 @@ def read_config(given: str | os.PathLike | Mapping) -> dict:
         if not isinstance(value := source.config.get(key, {}), dict):
             raise SetupError(_NO_SECTION.format(key, value))
     return source.config
+
+
+def own_copy(given: Mapping) -> dict:
+    """Return a dict for a `Setup` to keep: DeepSpeed's config, or accelerate's if it names a file to read again."""
+    source = load(given)
+    if source.launcher and accelerate.settings(source.launcher).get("deepspeed_config_file"):
+        return source.launcher
+    return source.config

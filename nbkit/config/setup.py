@@ -1,5 +1,6 @@
 """`Setup` and `Lora`: frozen, validated descriptions of what to build."""
 
+import copy
 import dataclasses
 import functools
 import numbers
@@ -12,7 +13,7 @@ from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from ..errors import SetupError, suggest
 from .cache import cache_root
-from .files import read_config
+from .files import own_copy, read_config
 from .shapes import SHAPES, shape
 from .tiny import TINY, tiny
 
@@ -63,7 +64,7 @@ class Lora:
     r: Count = 8
     target_modules: str | tuple[str, ...] | None = None
     modules_to_save: Names | None = None
-    trainable_token_indices: tuple[Index, ...] | dict[str, list[Index]] | None = None
+    trainable_token_indices: tuple[Index, ...] | dict[str, list[Index]] | None = field(default=None, hash=False)
     _: KW_ONLY
     lora_alpha: Amount = 8
     lora_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
@@ -77,7 +78,9 @@ class Lora:
     def arguments(self) -> dict[str, Any]:
         """What differs from PEFT's defaults, in lists of its own, since PEFT changes them in place."""
         changed = {f.name: value for f in dataclasses.fields(self) if (value := getattr(self, f.name)) != f.default}
-        return {name: list(value) if isinstance(value, tuple) else value for name, value in changed.items()}
+        return {
+            name: list(value) if isinstance(value, tuple) else copy.deepcopy(value) for name, value in changed.items()
+        }
 
     def __repr__(self) -> str:
         return _call("Lora", self.arguments())
@@ -103,13 +106,13 @@ class Setup:
     tp: Count = None  # type: ignore[assignment]
     lora: Lora | None = None
     dtype: Dtype = None  # type: ignore[assignment]
-    deepspeed: Any = field(default=None, hash=False)
+    deepspeed: Any = None
     seed: Index = 0
     lr: Amount | None = None
     micro_batch_size: Count | None = None
     max_grad_norm: Amount | None = None
     _given: dict[str, Any] = field(init=False, compare=False)
-    _config: dict[str, Any] = field(init=False, hash=False)
+    _config: dict[str, Any] = field(init=False)
 
     def __post_init__(self) -> None:
         keep = functools.partial(object.__setattr__, self)
@@ -118,7 +121,7 @@ class Setup:
         self._check_kinds()
         keep("_config", {} if self.deepspeed is None else read_config(self.deepspeed))
         if isinstance(self.deepspeed, dict):
-            keep("deepspeed", read_config(self.deepspeed))
+            keep("deepspeed", own_copy(self.deepspeed))
         elif self.deepspeed is not None:
             keep("deepspeed", os.fspath(self.deepspeed))
         arguments = [f for f in dataclasses.fields(self) if f.init]
@@ -130,6 +133,11 @@ class Setup:
             if name not in self._given:
                 keep(name, value)
         self._check_offload()
+
+    def __hash__(self) -> int:
+        # A model that is no text may be unhashable, as a PretrainedConfig is; and so is a config's dict.
+        model = self.model if isinstance(self.model, str) else None
+        return hash((model, self.stage, self.offload, self.tp, self.lora, self.dtype, self.seed, self.lr))
 
     def _check_kinds(self) -> None:
         if hasattr(self.model, "named_parameters") and not isinstance(self.model, type):
@@ -162,11 +170,12 @@ class Setup:
         return self.offload in (what, "both")
 
     def replace(self, **changes: Any) -> "Setup":
-        """A copy with some arguments changed. None leaves an argument out again."""
+        """Return a copy with some arguments changed, and its config file read again. None leaves an argument out."""
         names = [f.name for f in dataclasses.fields(self) if f.init]
         if unknown := changes.keys() - set(names):
             raise SetupError(f"A Setup has no {(name := unknown.pop())!r}. {suggest(name, names)}")
-        return Setup(**{**self._given, **changes})
+        arguments = self._given | changes
+        return Setup(arguments.pop("model"), **{name: value for name, value in arguments.items() if value is not None})
 
     @property
     def source(self) -> Any:

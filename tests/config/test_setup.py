@@ -7,7 +7,7 @@ import torch
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import nbkit
 from nbkit import Lora, Setup, SetupError
@@ -159,3 +159,30 @@ def test_tiny_models_load_whole_and_are_the_same_each_time(name, tmp_path, monke
     assert not any(AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)[1].values())
     tokenizer = AutoTokenizer.from_pretrained(folder)
     assert tokenizer.decode(tokenizer.encode("Grüße, 世界")) == "Grüße, 世界"
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Lora(trainable_token_indices={"embed_tokens": [1, 2]}),
+        lambda: Setup("m", lora=Lora(trainable_token_indices={"embed_tokens": [1, 2]})),
+        lambda: Setup(AutoConfig.for_model("llama"), deepspeed=CONFIG),
+    ],
+)
+def test_equal_things_hash_equal(make):
+    assert len({make(), make()}) == 1
+
+
+def test_peft_cannot_change_a_lora():
+    lora = Lora(trainable_token_indices={"embed_tokens": [1]})
+    lora.arguments()["trainable_token_indices"]["embed_tokens"].append(2)
+    assert lora.trainable_token_indices == {"embed_tokens": [1]}
+
+
+def test_replace_reads_the_file_again(tmp_path):
+    (path := tmp_path / "ds.json").write_text('{"zero_optimization": {"stage": 1}}')
+    launcher = {"distributed_type": "DEEPSPEED", "deepspeed_config": {"deepspeed_config_file": str(path)}}
+    setups = [Setup("m", deepspeed=path, seed=4), Setup("m", deepspeed=launcher)]
+    path.write_text('{"zero_optimization": {"stage": 2}}')
+    assert [(setup.stage, setup.replace().stage) for setup in setups] == [(1, 2), (1, 2)]
+    assert setups[0].replace(seed=None).seed == 0
