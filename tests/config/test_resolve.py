@@ -1,4 +1,5 @@
 import copy
+import json
 import types
 
 import pytest
@@ -9,7 +10,8 @@ from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig, unset_
 
 from nbkit import Setup, SetupError
 from nbkit.config.facts import Facts
-from nbkit.config.resolve import TOTAL_STEPS, Resolved
+from nbkit.config.files import leaves
+from nbkit.config.resolve import TOTAL_STEPS, Resolved, learning_rate
 
 FACTS = Facts(10**6, 10**6, 10**5, 96, {"attention": 4}, False, (), (), (), "")
 
@@ -58,7 +60,7 @@ def test_overriding_the_users_config_is_listed():
     zero = {"stage": 3, "offload_param": {"device": "cpu"}}
     resolved = resolve({"zero_optimization": zero, "gradient_clipping": 2}, stage=2, offload="none")
     assert resolved.config["gradient_clipping"] == 2
-    assert resolved.adjustments == [
+    assert resolved.adjustments[:2] == [
         "zero_optimization.stage is 2, not 3: the Setup says so.",
         'zero_optimization.offload_param.device is "none", not "cpu": the Setup says so.',
     ]
@@ -75,3 +77,81 @@ def test_overriding_the_users_config_is_listed():
 def test_refusals(zero, message):
     with pytest.raises(SetupError, match=message):
         resolve({"zero_optimization": zero})
+
+
+def adam(kind="AdamW", **params):
+    return {"optimizer": {"type": kind, "params": params}}
+
+
+def scheduler(kind, **params):
+    return {"scheduler": {"type": kind, "params": params}}
+
+
+SECTIONS = [
+    adam(),
+    adam("ADAM", lr="auto", bias_correction=True, set_grad_none=True),
+    {"optimizer": {"type": "SGD", "params": None}},
+    {"optimizer": {}},
+    {"scheduler": {}},
+    scheduler("OneCycle", cycle_min_lr=0.8, cycle_max_lr=2),
+    scheduler("WarmupDecayLR", **auto("warmup_max_lr", "total_num_steps")),
+    {"bfloat16": {"enabled": True}},
+    {"fp16": auto("enabled")},
+    {"gradient_clipping": "0.5"},
+    {"train_batch_size": 24},
+    {"zero_optimization": {"stage": "2", "cpu_offload": True, **auto("reduce_bucket_size")}},
+    {"zero_force_ds_cpu_optimizer": True},
+    {"tensor_parallel": {"autotp_size": 2, "preset_model": "llama"}},
+]
+ARGUMENTS = {"lr": 0.5, "stage": 3, "offload": "none", "tp": 1, "dtype": "fp16", "micro_batch_size": 3}
+
+
+@given(st.lists(st.sampled_from(SECTIONS)), st.sets(st.sampled_from(sorted(ARGUMENTS))))
+def test_every_difference_from_the_users_config_is_listed(sections, names):
+    config = {key: value for section in sections for key, value in section.items()}
+    resolved = resolve(config, **{name: ARGUMENTS[name] for name in names})
+    before, after, said = dict(leaves(config)), dict(leaves(resolved.config)), " ".join(resolved.adjustments)
+    for key, value in after.items():
+        assert (f" {key} is {json.dumps(value)}" in f" {said}") == (before.get(key) != value), key
+    for key, value in before.items():
+        assert key in after or value is None or f"{key} is removed" in said
+
+
+def test_a_config_that_needs_nothing_has_no_adjustments():
+    sizes = {"train_batch_size": 4, "train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 1}
+    config = sizes | adam(torch_adam=True) | {"gradient_clipping": 0, "zero_optimization": {"stage": 1}}
+    assert resolve(config).adjustments == [] and resolve(config).config == config
+    assert resolve(None, stage=2, lr=0.5, dtype="bf16", max_grad_norm=2).adjustments == []
+
+
+@pytest.mark.parametrize(
+    ("params", "runs"),
+    [
+        ({}, {"torch_adam": True, "weight_decay": 0}),
+        ({"weight_decay": 0.1, "bias_correction": True}, {"torch_adam": True, "weight_decay": 0.1}),
+        ({"set_grad_none": True, "fp32_optimizer_states": True}, {"torch_adam": True, "weight_decay": 0}),
+        ({"bias_correction": False}, {"torch_adam": False, "bias_correction": False}),
+        ({"torch_adam": True}, {"torch_adam": True}),
+        ({"torch_adam": False}, {"torch_adam": False}),
+    ],
+)
+def test_torchs_adam_stands_in_only_where_it_computes_the_same(params, runs):
+    assert resolve(adam("adamW", **params)).config["optimizer"]["params"] == runs
+
+
+def test_offload_that_only_deepspeeds_adam_can_run():
+    resolved = resolve({"zero_optimization": {"offload_optimizer": {"device": "cpu", "ratio": 0.5}}})
+    assert resolved.config["optimizer"]["params"]["torch_adam"] is False
+    assert any("can run this offload_optimizer.ratio" in line for line in resolved.adjustments)
+
+
+def test_an_auto_rate_is_the_one_that_the_config_gives_elsewhere():
+    config = resolve(adam(lr=2e-5) | scheduler("WarmupLR", warmup_max_lr="auto")).config
+    assert config["scheduler"]["params"]["warmup_max_lr"] == 2e-5
+    config = adam(lr="auto") | scheduler("WarmupLR", warmup_max_lr=3e-5)
+    assert resolve(config).config["optimizer"]["params"]["lr"] == learning_rate(Setup("m", deepspeed=config)) == 3e-5
+
+
+def test_a_lowest_rate_stays_below_the_setups():
+    config = resolve(scheduler("OneCycle", cycle_min_lr=0.25, cycle_max_lr=1), lr=0.1).config
+    assert config["scheduler"]["params"] == {"cycle_min_lr": 0.025, "cycle_max_lr": 0.1}
