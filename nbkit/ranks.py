@@ -19,7 +19,7 @@ from tqdm import tqdm
 from . import magic, pitfalls, verification
 from .config.cluster import SSH, Slurm
 from .config.facts import Facts
-from .config.feed import Feed
+from .config.feed import Feed, Place
 from .config.setup import Amount, Count, Index, Setup, validated
 from .errors import RankError, SetupError, name_ranks, one_of
 from .launcher import Request, Started, ask
@@ -131,7 +131,8 @@ class Ranks:
         self._started: Started = request.start()
         self._request, self._closed = request, False
         self._generation += 1
-        self._steps = self._examples = 0
+        self._steps = 0
+        self._places: list[Place] = []
         magic.track(self)
 
     @contextlib.contextmanager
@@ -271,7 +272,7 @@ class Ranks:
         >>> assert ranks.verify().ok.all()
         """
         steps = validated("steps", steps, Count)
-        return verification.verify(self._request, self._feed("verify", data, 0), steps, adjusted)
+        return verification.verify(self._request, self._feed("verify", data, []), steps, adjusted)
 
     def gather(self, parameter: str, what: str = "weight", of: str = "engine") -> Any:
         """One parameter, whole across ZeRO and TP, as a CPU tensor. A tied parameter goes by any of its names.
@@ -310,20 +311,21 @@ class Ranks:
         """
         steps = validated("steps", steps, Index)
         rows: list[tuple] = []
-        feed = self._feed("train", data, self._examples)
+        feed = self._feed("train", data, self._places)
         with self._live() as group, StatusLine() as bar:
             for done in range(steps):
                 spent = sum(row[-1] for row in rows)
                 bar.show(tqdm.format_meter(done, steps, spent, unit="step", ncols=80))
-                losses, norms, seconds = zip(*ask(group, "train:step", *feed.next_step()), strict=True)
-                self._steps, self._examples = self._steps + 1, feed.dealt
+                losses, norms, seconds, notes = zip(*ask(group, "train:step", *feed.next_step()), strict=True)
+                self._steps += 1
+                feed.step_taken(notes[0])
                 rows.append((self._steps, sum(losses) / len(losses), norms[0], max(seconds)))
         return pd.DataFrame(rows, columns=["step", "loss", "grad_norm", "seconds"])
 
-    def _feed(self, caller: str, data: Any, dealt: int) -> Feed:
+    def _feed(self, caller: str, data: Any, places: list[Place]) -> Feed:
         if not self.setup:
             raise SetupError(f"{caller} needs a setup; these ranks are bare. Launch with one, or switch(model=...).")
-        return Feed(data, self.setup, self.config, self.world_size, dealt)
+        return Feed(data, self.setup, self.config, self.world_size, places)
 
     def switch(self, **changes: Any) -> Self:
         """Fresh processes for a changed setup. Takes `Setup`'s arguments, `world_size` and `pins`.

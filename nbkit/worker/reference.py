@@ -6,6 +6,7 @@ tiny gradient into a whole step, so two healthy runs would otherwise drift apart
 
 import copy
 import math
+import sys
 from collections import defaultdict
 from typing import Any
 
@@ -20,20 +21,39 @@ from .schema import DEEPSPEEDS_OWN
 Tensors = dict[str, torch.Tensor]
 TOLERANCE = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 1e-1}  # of a relative error
 UPDATE_TOLERANCE = 2e-2  # at most: both sides update in fp32, from the same gradients
+_said: set[str] = set()  # the topics of the notes on the data that this rank has printed
 
 
-def observed_step(*feed: Any) -> dict[str, Any]:
+def full_precision() -> None:
+    """Turn off TF32 in matmul and cuDNN, since it rounds to the tolerance.
+
+    `TORCH_ALLOW_TF32_CUBLAS_OVERRIDE` sets only the value that a process starts with, so this overrides it too.
+    """
+    torch.set_float32_matmul_precision("highest")
+    cudnn: Any = torch.backends.cudnn
+    cudnn.allow_tf32 = False
+    if hasattr(cudnn, "conv"):  # from torch 2.9, these would otherwise follow `torch.backends.fp32_precision`
+        cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
+
+
+def observed_step(examples: list[list[list]] | None, source: str | None, tp: int) -> dict[str, Any]:
     """On a rank: take a step, without dropout, whose draws one process could not repeat."""
     engine, outputs = NAMESPACE["engine"], []
     engine.eval()
-    torch.backends.cudnn.allow_tf32 = False  # it rounds to the tolerance
-    lr, batches = engine.get_lr()[0], train.own_batches(*feed)
+    full_precision()
+    batches, notes = train.own_batches(examples, source, tp)
+    for topic, note in notes.items():
+        if topic not in _said and NAMESPACE["rank"] == 0:
+            _said.add(topic)
+            print(note, file=sys.stderr)
+    lr, group = engine.get_lr()[0], engine.optimizer.param_groups[0]
+    momentum = {key: group[key] for key in ("betas", "momentum") if key in group and engine.lr_scheduler}
     with (
         engine.register_forward_hook(lambda _, __, output: outputs.append(_logits(output))),
         workarounds.fp16_allowed(),
     ):
-        loss, norm, _ = train.step(*feed)
-    return {"lr": lr, "batches": batches, "loss": loss, "norm": norm, "logits": outputs[0]}
+        loss, norm, _ = train.step_on(batches)
+    return {"lr": lr, "momentum": momentum, "batches": batches, "loss": loss, "norm": norm, "logits": outputs[0]}
 
 
 def _logits(output: Any) -> torch.Tensor | None:
@@ -42,13 +62,29 @@ def _logits(output: Any) -> torch.Tensor | None:
 
 
 def _optimizer(parameters: list, settings: dict) -> torch.optim.Optimizer:
-    name, options = settings["type"], settings.get("params", {})
+    """Build the torch optimizer that computes what DeepSpeed makes of a config's `optimizer` section."""
+    name, given = settings["type"], settings.get("params") or {}
+    options = {key: value for key, value in given.items() if key not in DEEPSPEEDS_OWN}
     if name.lower() in ("adam", "adamw"):
-        name = "AdamW" if name.lower() == "adamw" or options.get("adam_w_mode", True) else "Adam"
-        options = options if options.get("torch_adam") else {"weight_decay": 0.0} | options
-    if not hasattr(torch.optim, name):
+        kind = torch.optim.AdamW if name.lower() == "adamw" or given.get("adam_w_mode", True) else torch.optim.Adam
+        return kind(parameters, **options) if given.get("torch_adam") else _deepspeeds_adam(kind, parameters, options)
+    if name.lower() == "adagrad":
+        options.pop("amsgrad", None)  # the Adagrad for offload takes it, and ignores it
+        return torch.optim.Adagrad(parameters, **options)
+    if name.lower() == "muon" or not hasattr(torch.optim, name):  # torch's Muon is another algorithm
         raise SetupError(f"verify needs an optimizer that torch has too, and {name} is DeepSpeed's alone. Use AdamW.")
-    return getattr(torch.optim, name)(parameters, **{k: v for k, v in options.items() if k not in DEEPSPEEDS_OWN})
+    return getattr(torch.optim, name)(parameters, **options)
+
+
+def _deepspeeds_adam(kind: type[torch.optim.Adam], parameters: list, options: dict) -> torch.optim.Optimizer:
+    """Imitate FusedAdam and CPUAdam: no decay by default, no AMSGrad, and a bias correction that can be off."""
+    shared = {key: options[key] for key in ("lr", "betas", "eps") if key in options}
+    optimizer = kind(parameters, weight_decay=options.get("weight_decay", 0.0), **shared)
+    if not options.get("bias_correction", True):
+        for parameter in parameters:  # after this many steps, torch's correction is a factor of 1
+            moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+            optimizer.state[parameter] = {"step": torch.tensor(1e9), **moments}
+    return optimizer
 
 
 def _relative(difference: torch.Tensor, scale: Any) -> float:
@@ -59,6 +95,7 @@ def _relative(difference: torch.Tensor, scale: Any) -> float:
 class Reference:
     def __init__(self, setup: Setup, config: dict, weights: Tensors) -> None:
         self.model = build.make_model(setup.replace(stage=0, offload="none"), {}).float().eval()
+        full_precision()
         self.parameters = dict(self.model.named_parameters())
         self.trained = {name: p for name, p in self.parameters.items() if p.requires_grad}
         self.optimizer = _optimizer(list(self.trained.values()), config["optimizer"])
@@ -127,7 +164,7 @@ class Reference:
             self._note("", f"{kind}_error", error, f"the {kind} is {found:.5g} {when}, not {wanted:.5g}")
         before = copy.deepcopy({name: p.detach() for name, p in self.trained.items()})
         torch.nn.utils.clip_grad_norm_(self.trained.values(), self.clip)
-        self.optimizer.param_groups[0]["lr"] = replicas[0]["lr"]
+        self.optimizer.param_groups[0].update(replicas[0]["momentum"], lr=replicas[0]["lr"])  # the scheduler's part
         self.optimizer.step()
         for copies in weights:
             self._compare_weights(copies, before, f"is updated differently {when}")
