@@ -57,7 +57,8 @@ class Request:
         """The memory of the ranks in `replaced` counts as free."""
         if sys.platform != "linux":
             raise SetupError("Ranks need Linux. Use WSL on Windows; on macOS, a container or a remote Jupyter server.")
-        self.setup, self.pins, self._cluster = setup, parse(pins), placement.cluster
+        self.setup = setup.replace() if setup else None  # reads the config file as it is now
+        self.pins, self._cluster = parse(pins), placement.cluster
         self.facts: Facts | None = None
         self.resolved: Resolved | None = None
         self._scout: Group | None = None
@@ -96,7 +97,8 @@ class Request:
 
     @property
     def _pool(self) -> Pool:
-        return pool_for("nbkit.worker.start:preload", self.placement.parent_environ(), self._overlay, self._cluster)
+        environ = self.placement.parent_environ() | {"NBKIT_PINS": " ".join(self.pins)}
+        return pool_for("nbkit.worker.start:preload", environ, self._overlay, self._cluster)
 
     @property
     def _most_on_a_host(self) -> int:
@@ -137,7 +139,7 @@ class Request:
         except Exception as error:
             raise SetupError(f"{setup.model_name} cannot be sent to the ranks: {error}") from None
         key = (self._pool.home, model, repr(setup.lora))
-        if key not in _facts:
+        if key not in _facts or callable(source):  # what a function builds may depend on any file or variable
             if len(_facts) >= 32:
                 _facts.clear()
             _facts[key] = self._ask_scout("survey:survey", setup)
@@ -178,8 +180,8 @@ class Request:
             if (needed := share + part.size * RANK_OVERHEAD) > free:
                 amounts = [tqdm.format_sizeof(n, "B") for n in (needed, share, free)]
                 raise TooLargeError(
-                    f"{part.size} ranks{where} need at least {amounts[0]} of host memory ({amounts[1]} for weights, "
-                    f"gradients and optimizer state), and {amounts[2]} is free. Use fewer ranks, a higher stage, "
+                    f"{part.size} ranks{where} need at least {amounts[0]} of host memory ({amounts[1]} to load the model, "
+                    f"or for weights, gradients and optimizer state), and {amounts[2]} is free. Use fewer ranks, a higher stage, "
                     "LoRA or a smaller model; nbkit.plan gives the table without running."
                 )
 

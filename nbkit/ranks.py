@@ -23,11 +23,15 @@ from .config.feed import Feed, Place
 from .config.setup import Amount, Count, Index, Setup, validated
 from .errors import RankError, SetupError, name_ranks, one_of
 from .launcher import Request, Started, ask
+from .processes import interrupts
 from .processes.cluster import choose
 from .processes.console import StatusLine
+from .processes.devices import SHARED_GPUS
 from .processes.group import Group
 from .table import EVENT_COLUMNS, assemble, label, to_table
 from .views import summary
+
+FINISH_STEP_SECONDS = 5.0  # how long an interrupt of `train` waits for the step under way
 
 
 def launch(
@@ -128,7 +132,14 @@ class Ranks:
         return copy.deepcopy(self._request.resolved.config)
 
     def _start(self, request: Request) -> None:
+        shared_before = self._generation >= 0 and self._request.placement.shares_gpus
         self._started: Started = request.start()
+        if (
+            request.placement.shares_gpus
+            and not shared_before
+            and threading.current_thread() is threading.main_thread()
+        ):
+            print(SHARED_GPUS)
         self._request, self._closed = request, False
         self._generation += 1
         self._steps = 0
@@ -272,7 +283,7 @@ class Ranks:
         >>> assert ranks.verify().ok.all()
         """
         steps = validated("steps", steps, Count)
-        return verification.verify(self._request, self._feed("verify", data, []), steps, adjusted)
+        return verification.verify(self._request, self._feed("verify", data, []), steps, adjusted, self._gpu_memory())
 
     def gather(self, parameter: str, what: str = "weight", of: str = "engine") -> Any:
         """One parameter, whole across ZeRO and TP, as a CPU tensor. A tied parameter goes by any of its names.
@@ -305,7 +316,8 @@ class Ranks:
 
         Without `data`, each rank repeats its own `batch`. `data` is a list or `Dataset` of examples, dealt out in
         order and cycled: texts, lists of token ids, or dicts of `text`, `messages` or the forward's arguments.
-        `grad_norm` is before clipping, and NaN where fp16 overflowed and the step was skipped.
+        `grad_norm` is before clipping, and NaN where fp16 overflowed and the step was skipped. An interrupt lets the step
+        under way finish, for up to 5 s. After a step that was cut short, `train` asks for `restart()`.
 
         >>> ranks.train(steps=3, data=["Some text to learn.", "And some more."])
         """
@@ -316,9 +328,10 @@ class Ranks:
             for done in range(steps):
                 spent = sum(row[-1] for row in rows)
                 bar.show(tqdm.format_meter(done, steps, spent, unit="step", ncols=80))
-                losses, norms, seconds, notes = zip(*ask(group, "train:step", *feed.next_step()), strict=True)
-                self._steps += 1
-                feed.step_taken(notes[0])
+                with interrupts.delayed(FINISH_STEP_SECONDS):
+                    losses, norms, seconds, notes = zip(*ask(group, "train:step", *feed.next_step()), strict=True)
+                    self._steps += 1
+                    feed.step_taken(notes[0])
                 rows.append((self._steps, sum(losses) / len(losses), norms[0], max(seconds)))
         return pd.DataFrame(rows, columns=["step", "loss", "grad_norm", "seconds"])
 
@@ -375,12 +388,15 @@ class Ranks:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _gpu_memory(self) -> list[dict[str, Any] | None]:
+        return self._ask("gpu_memory:read") if self._started.group.running and self.device == "cuda" else []
+
     def _summary(self, live: bool) -> summary.Summary:
         group, table, gpus = self._started.group, None, []
         if live and self._lock.acquire(timeout=1):  # a picture of busy ranks goes without memory
             with contextlib.ExitStack() as stack, contextlib.suppress(SetupError, RankError):
                 stack.callback(self._lock.release)
-                gpus = ask(group, "inspection:gpu_memory") if group.running and self.device == "cuda" else []
+                gpus = self._gpu_memory()
                 table = self.partitions()
         state = "" if group.running else "closed" if self._closed else "stopped: call restart()"
         placement = self._request.placement

@@ -27,7 +27,7 @@ def _gather_all(group: Group, what: str) -> dict[str, Any]:
     return {name: assemble([of[name] for of in pieces]) for name in pieces[0] if all(name in of for of in pieces)}
 
 
-def _check_memory(request: Request) -> None:
+def _check_memory(request: Request, gpus: list[dict[str, Any] | None]) -> None:
     assert request.setup and request.facts
     facts, placement = request.facts, request.placement
     # In fp32: weights, gradients, Adam's state and a copy; and what the ranks send, three times on its way.
@@ -40,11 +40,20 @@ def _check_memory(request: Request) -> None:
             f"{tqdm.format_sizeof(needed, 'B')} of host memory, and {tqdm.format_sizeof(free, 'B')} is free. "
             "Verify the same switches on a config of the model with fewer layers."
         )
+    sharing = math.ceil(placement.size / len(placement.gpus)) if placement.gpus else 1
+    needed = sharing * facts.gpu_bytes(request.setup, placement.size)
+    if needed > (free := min((gpu["free"] for gpu in gpus if gpu), default=needed)):
+        raise TooLargeError(
+            f"verify starts a second set of ranks on the same GPUs. They need {tqdm.format_sizeof(needed, 'B')} or "
+            f"more on each, and one has {tqdm.format_sizeof(free, 'B')} free. Call `close()` before `verify()`, or "
+            "verify the same switches on a config of the model with fewer layers."
+        )
 
 
-def verify(request: Request, feed: Feed, steps: int, adjusted: bool) -> pd.DataFrame:
+def verify(request: Request, feed: Feed, steps: int, adjusted: bool, gpus: list[dict[str, Any] | None]) -> pd.DataFrame:
+    """Compare fresh ranks with one process. `gpus` has the memory of each running rank's GPU."""
     assert request.setup and request.resolved
-    _check_memory(request)
+    _check_memory(request, gpus)
     setup, config = request.setup, copy.deepcopy(request.resolved.config)
     if config.get("managed_gradient_accumulation") is False:
         raise SetupError('verify cannot see gradients under "managed_gradient_accumulation": false. Delete that key.')

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .setup import Setup
+from .setup import Setup, offload_device
 
 RANK_OVERHEAD = 120 * 2**20  # memory that a forked rank does not share with its parent
 
@@ -29,11 +29,22 @@ class Facts:
         return weights, gradients, states
 
     def host_bytes(self, setup: Setup, world_size: int, on_gpu: bool) -> int:
-        """The least host memory that all ranks together need through an Adam step, activations aside."""
+        """Return the least host memory that all ranks together need, to load the model or for an Adam step."""
         weights, gradients, states = self._bytes(setup, world_size)
-        if on_gpu:
-            return weights * setup.offloads("parameters") + states * setup.offloads("optimizer")
-        return weights + gradients + states
+        stepping = 0 if on_gpu else gradients
+        for what, size in (("parameters", weights), ("optimizer", states)):
+            on_disk = (
+                setup.offloads(what) and offload_device(setup._config.get("zero_optimization", {}), what) == "nvme"
+            )
+            if not on_disk and (setup.offloads(what) or not on_gpu):
+                stepping += size
+        # Only `zero.Init` spares each rank a whole copy on the host. A function builds its module in fp32.
+        loading = 0
+        if callable(setup.model):
+            loading = world_size * self.numel * 4
+        elif setup.stage < 3:
+            loading = world_size * self.numel * (4 if setup.dtype == "fp32" else 2)
+        return max(loading, stepping)
 
     def gpu_bytes(self, setup: Setup, world_size: int) -> int:
         """The same for one rank's GPU."""

@@ -21,15 +21,12 @@ from ipyparallel.engine.app import IPEngine
 from IPython import get_ipython
 from IPython.display import publish_display_data
 
-from . import frames, pickling, recorder, streams, waits
+from . import frames, pickling, recorder, serving, streams, waits
 from .pickling import NAMESPACE
 from .protocol import Failure, Joined, Reply
 
 FOREVER = datetime.timedelta(days=365)  # the watchdog decides what is stuck, not a clock
 CHUNK = 2**28  # zmq cannot encrypt a frame of several GiB
-
-
-requests_served = 0
 
 
 def _gpu_failed(failure: Failure) -> bool:
@@ -71,7 +68,7 @@ class RankEngine(IPEngine):
         self.session.send(stream, "nbkit_reply", {}, request, ident, buffers=[pickle.dumps(value)])
 
     def _serve(self, request: bytes, limit: float) -> list[bytes]:
-        global requests_served
+        serving.current = serving.Request()
         for stream in (streams.stdout, streams.stderr):
             stream.begin()
             stream.target.set_parent(self.kernel.get_parent("shell"))
@@ -88,13 +85,13 @@ class RankEngine(IPEngine):
                     "Keep it in a variable on the rank, and return the part that you need."
                 ) from None
         except BaseException as error:
+            serving.current.interrupted = isinstance(error, KeyboardInterrupt)
             failure = frames.describe(error)
         streams.stdout.native.flush()
         if native := streams.read_native(self._native_log):
             streams.stdout.write(native)
         streams.stdout.end()
         streams.stderr.end()
-        requests_served += 1
         gpu_failed = failure is not None and _gpu_failed(failure)
         reply = Reply(failure, recorder.state([]), streams.stdout.used or streams.stderr.used, gpu_failed)
         return [pickle.dumps(reply), *(value[i : i + CHUNK] for i in range(0, len(value), CHUNK))]

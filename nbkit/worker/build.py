@@ -5,12 +5,12 @@ import copy
 import inspect
 import logging
 import os
+import sys
 import zlib
 from collections.abc import Iterator
 from typing import Any
 
 import deepspeed
-import peft
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -33,11 +33,19 @@ def model_config(source: Any) -> Any:
 
 
 def add_lora(model: torch.nn.Module, lora: Lora, autocast: bool) -> torch.nn.Module:
+    import peft
+
     task = "CAUSAL_LM" if hasattr(model, "prepare_inputs_for_generation") else None
     options = {"autocast_adapter_dtype": autocast}
     if not options.keys() <= inspect.signature(peft.get_peft_model).parameters.keys():  # a pinned release
         options = {}
     return peft.get_peft_model(model, peft.LoraConfig(task_type=task, **lora.arguments()), **options)
+
+
+def without_peft(model: Any) -> Any:
+    """Return the model that a PeftModel wraps, or any other model as it is."""
+    peft = sys.modules.get("peft")
+    return model.get_base_model() if peft and isinstance(model, peft.PeftModel) else model
 
 
 def _seed(*parts: object) -> int:
@@ -96,7 +104,7 @@ def make_model(setup: Setup, config: dict) -> torch.nn.Module:
 
 def _batch(model: Any, rows: int, seed: int) -> dict[str, torch.Tensor] | None:
     """Random tokens for a language model; nothing can be guessed for any other."""
-    base = model.get_base_model() if isinstance(model, peft.PeftModel) else model
+    base = without_peft(model)
     arguments = inspect.signature(base.forward).parameters
     embeddings = [module for module in base.modules() if isinstance(module, torch.nn.Embedding)]
     if "input_ids" not in arguments or not embeddings:

@@ -3,12 +3,12 @@
 import inspect
 from typing import Any
 
-import peft
 import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 from ..errors import SetupError
+from .build import without_peft
 from .examples import Notes, as_row, length
 
 IGNORED = -100  # the label of a token that has no loss
@@ -20,7 +20,7 @@ class Collator:
     """Makes batches for one model. `.notes` gathers what did not reach it."""
 
     def __init__(self, model: torch.nn.Module, source: str | None) -> None:
-        base: Any = model.get_base_model() if isinstance(model, peft.PeftModel) else model
+        base: Any = without_peft(model)
         config = getattr(base, "config", None)
         arguments = inspect.signature(base.forward).parameters.values()
         named = [

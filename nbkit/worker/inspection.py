@@ -93,11 +93,3 @@ def every_piece(what: str) -> dict[str, tuple[dict, torch.Tensor | None]]:
     module, engine = partitions.unwrap(_find("engine"))
     found = ((entry, _held(engine, *entry[1:], what)) for entry in partitions.walk(module, engine))
     return {entry[0][0]: _piece(entry, values, what) for entry, values in found if values is not None}
-
-
-def gpu_memory() -> dict[str, Any] | None:
-    if not torch.cuda.is_initialized():
-        return None
-    free, total = torch.cuda.mem_get_info()
-    allocated, peak = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
-    return {"name": torch.cuda.get_device_name(), "total": total, "free": free, "allocated": allocated, "peak": peak}

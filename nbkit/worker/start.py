@@ -14,20 +14,24 @@ import sys
 import traceback
 import types
 import warnings
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 from ..processes.pickling import NAMESPACE
 from . import old_deepspeed
 
-_WORKER = ("build", "inspection", "plan", "reference", "schema", "script", "sim", "staging", "survey", "train")
+_WORKER = ("build", "inspection", "plan", "reference", "schema", "script", "staging", "survey", "train")
 # What every build would import late. Only speed depends on these, and a pinned release lacks some.
 _LATE = (
+    "accelerate",
     "deepspeed.comm.mori",
     "deepspeed.runtime.determinism",
     "deepspeed.runtime.quantization.config",
     "deepspeed.runtime.superoffload.superoffload_stage3",
     "deepspeed.runtime.zero.muon.muon_optimizer",
     "deepspeed.module_inject.auto_ep_config",
+    "peft",
     "peft.utils.transformers_weight_conversion",
     "torch._subclasses.schema_check_mode",
     "transformers.trainer_utils",
@@ -45,12 +49,36 @@ def _cuda_initialised() -> bool:
 
 def preload() -> bool:
     """Import what ranks need. Returns whether this process can still be forked."""
+    with _triton_without_cuda():
+        _import_and_patch()
+    return not _cuda_initialised()
+
+
+@contextlib.contextmanager
+def _triton_without_cuda() -> Iterator[None]:
+    """Answer `has_triton` without a device. torchao asks at import, and torch's own answer starts CUDA."""
+    import torch
+    from torch.utils import _triton
+
+    real, importing = _triton.has_triton, True
+
+    def has_triton() -> bool:  # modules keep this function, so it has to give the true answer later
+        return _triton.has_triton_package() and torch.cuda.is_available() if importing else real()
+
+    try:
+        with mock.patch.object(_triton, "has_triton", has_triton):
+            yield
+    finally:
+        importing = False
+
+
+def _import_and_patch() -> None:
     if old_deepspeed.is_old():
         old_deepspeed.load()
     import deepspeed
     import transformers
 
-    from . import gradients
+    from . import gpu_memory, gradients, half_steps
 
     # Without this, joining a group on the CPU probes every op and compiles one for about a minute.
     deepspeed.ops.__compatible_ops__ = collections.defaultdict(bool)
@@ -58,26 +86,34 @@ def preload() -> bool:
     transformers.logging.disable_progress_bar()
     for module in _WORKER:
         importlib.import_module(f"nbkit.worker.{module}")
+    if "peft==" in os.environ.get("NBKIT_PINS", ""):
+        importlib.import_module("peft")  # a pin that cannot be imported is refused before any rank starts
     _rehearse()
     # DeepSpeed's calls, not the user's.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     _record_engines(deepspeed.DeepSpeedEngine)
     gradients.watch(deepspeed.DeepSpeedEngine)
+    half_steps.watch(deepspeed.DeepSpeedEngine)
     _announce_compiling(deepspeed.ops.op_builder.builder.OpBuilder)
-    return not _cuda_initialised()
+    gpu_memory.remember_peak()
 
 
 def _rehearse() -> None:
     """Fill the libraries' caches once, rather than on every rank."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
-    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
-    for module in _LATE + _LATE_ON_CPU * (os.environ["DS_ACCELERATOR"] == "cpu"):
-        with contextlib.suppress(ImportError):
+    late = list(_LATE)
+    if os.environ["DS_ACCELERATOR"] == "cpu":
+        late += _LATE_ON_CPU
+    for module in late:
+        with contextlib.suppress(Exception):  # whoever needs this module imports it again, and gets the error
             importlib.import_module(module)
     for family in ("llama", "qwen2"):
-        get_checkpoint_conversion_mapping(family)  # compiles a thousand patterns
+        with contextlib.suppress(ImportError):  # new in transformers 5
+            from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+            get_checkpoint_conversion_mapping(family)  # compiles a thousand patterns
         with torch.device("meta"):
             AutoModelForCausalLM.from_config(AutoConfig.for_model(family, num_hidden_layers=1))
 
@@ -121,20 +157,28 @@ def connect(kind: str, pinned: list[str]) -> tuple[dict[str, str], list[str]]:
     import deepspeed
     import torch.distributed as dist
 
-    from . import sim, staging
+    from . import staging
 
     if kind == "sim":
+        from . import sim
+
         NAMESPACE["device"] = sim.install()
     old, shared_gpu = old_deepspeed.is_old(), kind == "cuda" and dist.get_backend() == "gloo"
+    adjustments = [old_deepspeed.ADJUSTMENT] if old else []
     if kind == "sim" or (shared_gpu and old):
         staging.install()
     elif shared_gpu:
         staging.mend_deepspeeds()
+        adjustments.append(staging.ADJUSTMENT)
     deepspeed.init_distributed(dist.get_backend())
     NAMESPACE["deepspeed"] = deepspeed
-    # A pinned library that nothing has imported yet is the one that is first on the path.
     names = dict.fromkeys(["torch", "deepspeed", "transformers", "peft", *pinned])
-    versions = {
-        n: str(getattr(sys.modules.get(n), "__version__", None) or importlib.metadata.version(n)) for n in names
-    }
-    return versions, [old_deepspeed.ADJUSTMENT] * old + [staging.ADJUSTMENT] * (shared_gpu and not old)
+    return {name: _version(name) for name in names}, adjustments
+
+
+def _version(library: str) -> str:
+    """Return the release that this rank has imported, or else the one that is first on its path."""
+    try:
+        return str(getattr(sys.modules.get(library), "__version__", None) or importlib.metadata.version(library))
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"

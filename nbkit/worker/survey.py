@@ -7,7 +7,7 @@ from typing import Any
 import huggingface_hub
 import torch
 import transformers
-from accelerate import init_empty_weights
+from transformers.pytorch_utils import Conv1D
 from transformers.utils import hub
 
 from ..config.facts import Facts
@@ -19,22 +19,49 @@ _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.
 _TP_STYLES = {"colwise", "rowwise", "colwise_gather_output", "colwise_rep", "embedding_rowwise"}
 
 
-def skeleton(setup: Setup) -> torch.nn.Module:
-    """The model with no weights."""
-    if callable(setup.model):
-        try:
-            with init_empty_weights():
-                model = setup.model()
-            getattr(model, "tie_weights", lambda: None)()  # empty weights come untied
-        except Exception:  # it may need real tensors
+def _call_model_function(setup: Setup) -> torch.nn.Module:
+    from accelerate import init_empty_weights
+
+    try:
+        with init_empty_weights():
             model = setup.model()
-        if not isinstance(model, torch.nn.Module):
-            raise SetupError(f"{setup.model_name}() returned a {type(model).__name__}, not an nn.Module.")
-        return model
+        getattr(model, "tie_weights", lambda: None)()  # empty weights come untied
+    except Exception:  # it may need real tensors
+        try:
+            model = setup.model()
+        except (AssertionError, RuntimeError) as error:
+            if not re.search("CUDA|NVIDIA", str(error)):
+                raise
+            raise SetupError(
+                f"{setup.model_name}() uses CUDA, but nbkit first calls it where no GPU can be seen, to check the "
+                "setup. Build the model on the CPU, and DeepSpeed moves it; or use the rank's `device` in place of "
+                f'"cuda". The error was: {first_line(error)}'
+            ) from None
+    if not isinstance(model, torch.nn.Module):
+        raise SetupError(f"{setup.model_name}() returned a {type(model).__name__}, not an nn.Module.")
+    return model
+
+
+def _remedy(error: Exception) -> str:
+    """Return the way out of an error from the hub. Its own message has that in a later line."""
+    if "trust_remote_code" in str(error):
+        return "nbkit runs no code from the hub. Pass a function that loads it with trust_remote_code=True."
+    if re.search("gated|private repo", str(error)):
+        return "If it is gated or private, get access on its page, then run `hf auth login` or set HF_TOKEN."
+    return ""
+
+
+def skeleton(setup: Setup) -> torch.nn.Module:
+    """Return the model with no weights."""
+    if callable(setup.model):
+        return _call_model_function(setup)
     try:
         config = model_config(setup.source)
     except Exception as error:
-        raise SetupError(f"The model {setup.model!r} cannot be loaded: {first_line(error)}\n{MODELS}") from None
+        lines = [f"The model {setup.model!r} cannot be loaded: {first_line(error)}", _remedy(error)]
+        if not re.search("gated|trust_remote_code", str(error)):  # these two show that the name is right
+            lines.append(MODELS)
+        raise SetupError("\n".join(filter(None, lines))) from None
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise SetupError(
             f"{setup.model_name} is a {config.model_type}, not a causal LM. Pass a function that builds it."
@@ -146,7 +173,7 @@ def survey(setup: Setup) -> Facts:
     )
 
 
-_LINEAR = (torch.nn.Linear, transformers.pytorch_utils.Conv1D)
+_LINEAR = (torch.nn.Linear, Conv1D)
 
 
 def _owner(modules: dict[str, torch.nn.Module], name: str) -> torch.nn.Module:
@@ -166,7 +193,7 @@ def weight_files(source: str) -> list[str]:
             if found := hub.cached_file(source, name, _raise_exceptions_for_missing_entries=False):
                 return hub.get_checkpoint_shard_files(source, found)[0] if name.endswith(".json") else [found]
     except OSError as error:
-        raise SetupError(f"The weights of {source!r} cannot be fetched: {first_line(error)}") from None
+        raise SetupError(f"The weights of {source!r} cannot be fetched: {first_line(error)} {_remedy(error)}") from None
     raise SetupError(f"{source!r} has no {' or '.join(_WEIGHTS[::2])}. For random weights, pass its config.json.")
 
 

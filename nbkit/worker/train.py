@@ -12,6 +12,7 @@ from deepspeed.runtime.utils import clip_grad_norm_
 from ..errors import SetupError
 from ..processes.pickling import NAMESPACE
 from ..processes.recorder import finish_collectives
+from . import half_steps
 from .collate import Collator
 from .examples import Notes
 
@@ -65,15 +66,17 @@ def step_on(batches: list[dict[str, Any]]) -> tuple[float, float, float]:
     """Take a step, with a batch for each micro step. Returns loss, gradient norm and seconds."""
     engine = NAMESPACE["engine"]
     scale = _scale_of_the_norm(engine.optimizer)  # before the step, which may raise it
-    start, losses, norm = time.perf_counter(), [], None
-    for batch in batches:
-        loss = loss_of(engine(**cast(batch, engine.get_data_types()[0])))
-        engine.backward(loss)
-        losses.append(loss.detach().float())
-        if engine.optimizer is engine.basic_optimizer and engine.is_gradient_accumulation_boundary():
-            norm = clip_grad_norm_(engine.module.parameters(), math.inf, mpu=engine.mpu)  # fp32 stage 0 keeps none
-        engine.step()
-    finish_collectives()
+    start, norm = time.perf_counter(), None
+    losses: list[torch.Tensor] = []
+    with half_steps.whole_step(engine, losses):
+        for batch in batches:
+            loss = loss_of(engine(**cast(batch, engine.get_data_types()[0])))
+            losses.append(loss.detach().float())
+            engine.backward(loss)
+            if engine.optimizer is engine.basic_optimizer and engine.is_gradient_accumulation_boundary():
+                norm = clip_grad_norm_(engine.module.parameters(), math.inf, mpu=engine.mpu)  # fp32 stage 0 keeps none
+            engine.step()
+        finish_collectives()
     seconds = time.perf_counter() - start
     if norm is None and (kept := engine.get_global_grad_norm()) is not None:
         norm = kept / scale

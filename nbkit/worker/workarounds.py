@@ -89,7 +89,7 @@ def _scale_loss(engine: Any) -> None:
     backward = engine.backward
 
     def scaled_backward(loss: Any, *args: Any, **kwargs: Any) -> Any:
-        scale = engine.optimizer.loss_scale_config.cur_scale
+        scale = getattr(engine.optimizer, "loss_scale_config", engine.optimizer).cur_scale  # moved in 0.18.5
         with fp16_allowed():  # stage 0 asks again before it reduces
             return backward(loss.float() * scale, *args, **kwargs) / scale
 
