@@ -1,4 +1,4 @@
-"""`check`: put a config file before the installed DeepSpeed and accelerate, and before our own rules."""
+"""Check a config against the installed DeepSpeed and accelerate, and against nbkit's own rules."""
 
 import os
 from collections.abc import Mapping
@@ -15,8 +15,9 @@ SEVERITIES = ["error", "warning", "note"]
 
 
 def check(config: str | os.PathLike | Mapping, world_size: int | None = None) -> pd.DataFrame:
-    """What is amiss in DeepSpeed's JSON or accelerate's YAML, as a path or a dict: `key`, `severity`, `message`.
+    """Return the faults in DeepSpeed's JSON or accelerate's YAML, as a table of `key`, `severity` and `message`.
 
+    `config` is a path or a dict.
     An `error` stops a run. A `warning` is silently ignored, or fails with some launchers. A `note` is good to know.
     `world_size` lets the batch sizes be checked in full; a YAML's `num_processes` is its default.
 
@@ -54,7 +55,7 @@ def _findings(source: files.Source, world_size: int | None) -> list[Finding]:
         found = [f for f in found if not isinstance(values.get(f.key), list) and values.get(f.key) != "all"]
     if outer:
         found = list(accelerate.in_its_terms(found, outer, zero["stage"]))
-    # One word on a key is enough: the first of the gravest.
+    # Keep only the most severe finding for each key.
     best: dict[str, Finding] = {}
     for finding in sorted(source.doubts + unknown + found, key=lambda finding: SEVERITIES.index(finding.severity)):
         best.setdefault(finding.key, finding)

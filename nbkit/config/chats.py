@@ -20,9 +20,9 @@ _SHAPE = '{"messages": [{"role": "user", "content": "..."}, {"role": "assistant"
 
 @dataclass(frozen=True)
 class Chat:
-    """One conversation, with every value that its messages came with."""
+    """Hold one conversation, with every value that its messages came with."""
 
-    where: str  # for messages: "line 3 of chats.jsonl"
+    where: str  # for errors and warnings: "line 3 of chats.jsonl"
     messages: list[dict[str, Any]]
     variables: dict[str, Any] = field(default_factory=dict)  # for the template: tools, documents, chat_template_kwargs
     unread: tuple[str, ...] = ()  # the row's other keys
@@ -47,6 +47,7 @@ class Chat:
 
 
 def _lines(path: Path) -> Iterator[tuple[str, Any]]:
+    """Yield the place and the value of each line of a JSON Lines file, less blank lines and comments."""
     try:
         if path.stat().st_size > SIZE_LIMIT:
             raise SetupError(f"{path} is over {SIZE_LIMIT // 10**6} MB. A study needs only a sample of it.")
@@ -54,9 +55,8 @@ def _lines(path: Path) -> Iterator[tuple[str, Any]]:
         text = raw.decode(json.detect_encoding(raw))
     except (OSError, UnicodeError) as error:
         raise SetupError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
-    for number, line in enumerate(
-        io.StringIO(text, newline=None), 1
-    ):  # not splitlines: U+2028 may stand inside a string
+    # `splitlines` would also split at U+2028, which may stand inside a JSON string.
+    for number, line in enumerate(io.StringIO(text, newline=None), 1):
         if line.strip() and not line.lstrip().startswith(("#", "//")):
             where = f"line {number} of {path.name}"
             try:
@@ -78,6 +78,7 @@ def _without_padding(value: Any, feature: Any) -> Any:
 
 
 def _turn(where: str, message: Any) -> dict[str, Any]:
+    """Return a message with its role in lower case and without null keys, or refuse it."""
     content = message.get("content") if isinstance(message, Mapping) else None
     only_calls = isinstance(message, Mapping) and content is None and message.get("tool_calls")
     if not (isinstance(content, str) or only_calls):
@@ -114,6 +115,7 @@ def _variables(where: str, row: Mapping) -> dict[str, Any]:
 
 
 def _checked(where: str, row: Any) -> Chat:
+    """Return a row as a conversation, or refuse it."""
     messages = row.get("messages") if isinstance(row, Mapping) else None
     if not isinstance(messages, list) or len(messages) < 2:
         raise SetupError(f"{where} has no list of two or more messages. It should be {_SHAPE}.")

@@ -1,4 +1,4 @@
-"""What the kernel and the ranks tell each other about an embeddings study."""
+"""Define the records of an embeddings study that pass between the kernel and the ranks."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +9,7 @@ from .setup import Setup
 
 @dataclass(frozen=True)
 class ChatFormat:
-    """A model's chat template and tokens, as a study will use them."""
+    """Hold a model's chat template and tokens, as a study will use them."""
 
     template: str
     end_token: str
@@ -29,7 +29,7 @@ class ChatFormat:
 
 @dataclass(frozen=True)
 class Job:
-    """One arm with one seed."""
+    """Describe one run: an arm with one seed."""
 
     setup: Setup
     config: dict[str, Any]  # DeepSpeed's
@@ -42,4 +42,4 @@ class Job:
     max_new_tokens: int
     adapter: str  # the folder to save it in
     title: str
-    runs_after: int
+    runs_after: int  # how many runs follow this one, for the estimate of the time left

@@ -1,4 +1,4 @@
-"""A study on disk, and as DataFrames.
+"""Store a study on disk, and read it as DataFrames.
 
 study.json                   the format's version, and the settings that every run shares
 ARM-HASH-seedN/run.json      written last, so it marks a finished run; repeats the settings
@@ -25,6 +25,7 @@ _RUN_KEYS = {"arm", "seed", "recipe", "made_with", "cost", "curve", "generations
 
 
 def digest(value: Any) -> str:
+    """Return 16 hex digits that change with any part of `value`."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()[:16]
 
 
@@ -37,13 +38,17 @@ def _read(path: Path) -> dict:
 
 
 def _write(path: Path, content: dict) -> None:
-    (draft := path.with_suffix(".partial")).write_text(json.dumps(content, indent=1) + "\n")
+    """Write through a second file, so that an interrupt leaves no half-written one."""
+    draft = path.with_suffix(".partial")
+    draft.write_text(json.dumps(content, indent=1) + "\n")
     draft.replace(path)
 
 
 def _study(folder: Path) -> dict:
+    """Return the content of `study.json`, or refuse another format."""
     study = _read(folder / "study.json")
-    if (version := study.get("format") if isinstance(study, dict) else None) != FORMAT:
+    version = study.get("format") if isinstance(study, dict) else None
+    if version != FORMAT:
         raise SetupError(f"{folder} is a study in format {version}, and this nbkit reads format {FORMAT}. Upgrade it.")
     if not isinstance(study.get("settings"), dict):
         raise SetupError(f"{folder / 'study.json'} cannot be read as part of a study: it has no settings.")
@@ -101,7 +106,7 @@ def _runs(folder: Path, study: dict) -> list[dict]:
 
 
 class Store:
-    """A study's folder. Making one raises `SetupError` if the folder holds anything made with other settings."""
+    """Keep a study's runs in a folder. Raises `SetupError` if the folder holds anything made with other settings."""
 
     def __init__(self, folder: Path, settings: dict) -> None:
         self._folder, self._settings = folder, settings
@@ -134,7 +139,7 @@ class Store:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Results:
-    """Tidy tables of a study; docs/embeddings.md describes their columns.
+    """Hold a study's tables; docs/embeddings.md describes their columns.
 
     >>> results.runs.groupby("arm").clean_sampled.mean()
     """
@@ -146,7 +151,7 @@ class Results:
     folder: Path
 
     def summary(self) -> pd.DataFrame:
-        """Each arm's benefit and cost, as means over the seeds."""
+        """Return each arm's benefit and cost, as means over the seeds."""
         benefit = ["p_end", "clean_greedy", "clean_sampled", "chat_loss", "text_loss"]
         cost = ["trainable_parameters", "optimizer_bytes", "adapter_bytes"]
         means = self.runs.groupby("arm", sort=False)[benefit + cost].mean().round(3)
@@ -160,6 +165,7 @@ class Results:
 
 
 def collect(records: list[dict], settings: dict, folder: Path) -> Results:
+    """Return the tables of these finished runs."""
     runs, curves, generations = [], [], []
     for record in records:
         key = {"arm": record["arm"], "seed": record["seed"]}

@@ -1,7 +1,8 @@
-"""`compare` and `untrained_tokens`: plan the runs, and send each to fresh ranks."""
+"""Plan a study's runs, and send each to fresh ranks."""
 
 import dataclasses
 import json
+import math
 import os
 import re
 import shutil
@@ -43,6 +44,7 @@ _MAX_LENGTH = 1024  # SFTConfig's default
 
 
 def _pretrained(model: Any) -> Setup:
+    """Return `model` as a Setup, or refuse one that has no trained weights."""
     setup = model if isinstance(model, Setup) else Setup(model)
     if not isinstance(setup.model, str) or os.path.isfile(setup.source):
         raise SetupError("This needs a trained model and its tokenizer: a hub id or a folder.")
@@ -50,10 +52,10 @@ def _pretrained(model: Any) -> Setup:
 
 
 def untrained_tokens(model: str | os.PathLike | Setup) -> pd.DataFrame:
-    """A row for each special token that the model never learnt. Reads only the head and the final norm.
+    """Return a row for each special token that the model never learnt. Reads only the head and the final norm.
 
-    `ceiling` is the highest probability that the token can reach while those two are frozen. `twins` counts the
-    rows of the head that are nearly the same as its own.
+    `ceiling` is the highest probability that the token can reach while the head and the norm are frozen. `twins`
+    counts the rows of the head that are nearly the same as the token's own.
 
     >>> nbkit.embeddings.untrained_tokens("HuggingFaceTB/SmolLM2-135M")
     """
@@ -64,6 +66,7 @@ def untrained_tokens(model: str | os.PathLike | Setup) -> pd.DataFrame:
 
 
 def _template(given: str | os.PathLike | None) -> str | None:
+    """Return a chat template's text, reading it from a file if `given` is a path."""
     if given is None or (isinstance(given, str) and "{" in given):
         return given
     try:
@@ -73,12 +76,15 @@ def _template(given: str | os.PathLike | None) -> str | None:
 
 
 def _arms(arms: Any) -> dict[str, tuple[Lora | None, float | None]]:
-    if isinstance(arms, str) or not isinstance(arms, Mapping):
+    """Return each arm's own adapters and learning rate; None where it takes the study's."""
+    if not isinstance(arms, Mapping):
         arms = dict.fromkeys(validated("arms", [arms] if isinstance(arms, str) else arms, list[str]))
     found = {}
     for name, value in arms.items():
         lora, lr = value if isinstance(value, tuple) and len(value) == 2 else (value, None)
-        if not (isinstance(lora, Lora) and isinstance(name, str)) and not (lora is None and name in ARMS):
+        is_own = isinstance(lora, Lora) and isinstance(name, str)
+        is_built_in = lora is None and name in ARMS
+        if not (is_own or is_built_in):
             own = "An arm of your own is {name: Lora(...)} or {name: (Lora(...), learning_rate)}."
             raise SetupError(f"There is no arm {name!r}. {suggest(str(name), ARMS)} {own}")
         found[name] = lora, validated(f"{name}'s learning rate", lr, Amount | None)
@@ -86,11 +92,13 @@ def _arms(arms: Any) -> dict[str, tuple[Lora | None, float | None]]:
 
 
 def _built_in(name: str, base: Lora, chat: ChatFormat) -> tuple[Lora, str]:
-    """An arm's adapters, and the token that its turns end with."""
+    """Return a built-in arm's adapters, and the token that its turns end with."""
     if name == "modules_to_save":
         return dataclasses.replace(base, modules_to_save=(chat.embedding, chat.head)), chat.end_token
-    if name == "trainable_tokens":  # PEFT follows a tie by itself
-        rows = {module: list(chat.token_ids) for module in [chat.embedding, *[chat.head] * (not chat.tied)]}
+    if name == "trainable_tokens":
+        rows = {chat.embedding: list(chat.token_ids)}
+        if not chat.tied:  # PEFT itself makes a tied head share the embedding's rows
+            rows[chat.head] = list(chat.token_ids)
         return dataclasses.replace(base, trainable_token_indices=rows), chat.end_token
     if name == "frozen":
         return base, chat.end_token
@@ -180,12 +188,13 @@ def compare(
         ours = ("scheduler", "zero_force_ds_cpu_optimizer", "optimizer")  # `for_the_trainer` has the last word on these
         adjustments = [sentence for sentence in resolved.adjustments if not sentence.startswith(ours)]
         chat = dataclasses.replace(chat, notes=(*chat.notes, *adjustments))
-    evaluate_at = sorted({-(-steps * i // evaluations) for i in range(1, evaluations + 1)})
+    evaluate_at = sorted({math.ceil(steps * i / evaluations) for i in range(1, evaluations + 1)})
     max_new_tokens = max_new_tokens or 2 * chat.longest_answer + 8
     plans = {}
     for name, (own, lr) in arms.items():
         lora, end = (own, chat.end_token) if own else _built_in(name, base, chat)
-        if not lora.trainable_token_indices:  # which may name rows that are yet to be added
+        # A Request refuses adapters that do not fit the model. Token rows are not tried: a run may have to add them.
+        if not lora.trainable_token_indices:
             Request(setup.replace(lora=lora), placement, ())
         plans[name] = lora, end, arguments["learning_rate"] if lr is None else lr
 
@@ -207,7 +216,11 @@ def compare(
     settings = json.loads(json.dumps(settings, default=repr))
     name = re.sub(r"[^\w.-]", "_", setup.model_name)
     folder = Path(output or f"nbkit-studies/{name}-{digest([settings, repr(base), arguments['learning_rate']])[:8]}")
-    (folder := folder.expanduser().absolute()).mkdir(parents=True, exist_ok=True)
+    folder = folder.expanduser().absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SetupError(f"The folder {folder} cannot be made: {error.strerror}. Choose another output.") from None
     template = Job(
         setup=setup,
         config=config,
@@ -233,9 +246,10 @@ def compare(
 def _run_missing(
     store: Store, template: Job, plans: dict, seeds: list[int], placement: devices.Placement
 ) -> list[dict]:
+    """Run each arm and seed that the store lacks, and return the records of all."""
     recipes = {arm: {"lora": repr(lora), "lr": lr, "end_token": end} for arm, (lora, end, lr) in plans.items()}
-    # Seed by seed, so that an interrupted study already has every arm.
     finished = store.finished(recipes)
+    # The runs go seed by seed, so that an interrupted study already has every arm.
     records = {(arm, seed): finished.get((arm, seed)) for seed in seeds for arm in plans}
     missing = [key for key, record in records.items() if record is None]
     for note in template.chat.notes if missing else ():
@@ -258,11 +272,12 @@ def _run_missing(
         finally:
             started.group.stop()
         generations = [row for part in parts for row in part["generations"]]
+        versions = started.versions | parts[0]["versions"]
         record = {
             "arm": arm,
             "seed": seed,
             "recipe": recipes[arm],
-            "made_with": {"versions": ", ".join(map(" ".join, (started.versions | parts[0]["versions"]).items()))},
+            "made_with": {"versions": ", ".join(f"{library} {version}" for library, version in versions.items())},
             "cost": parts[0]["cost"] | {"optimizer_bytes": max(part["cost"]["optimizer_bytes"] for part in parts)},
             "curve": parts[0]["curve"],
             "generations": sorted(generations, key=lambda row: (row["decoder"], row["example"])),

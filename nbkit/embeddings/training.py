@@ -23,7 +23,7 @@ _WARM_UP_ARGUMENTS = {"warmup_steps", "warmup_ratio"}
 
 @dataclass
 class Training:
-    """How every run of a study trains."""
+    """Hold the settings that every run of a study trains with."""
 
     config: dict[str, Any]  # DeepSpeed's
     arguments: dict[str, Any]  # SFTConfig's

@@ -1,4 +1,4 @@
-"""Known ways for a ZeRO job to go wrong, found from its log or from its config."""
+"""Find the known ways for a ZeRO job to go wrong, from its log or from its config."""
 
 from .diagnosis import Diagnosis, diagnose, explain
 

@@ -43,7 +43,7 @@ _RANK = re.compile(r"\[(?:rank|default)\d{1,6}\]|\[\d{1,6},\d{1,6}\]std(?:err|ou
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis:
-    """One pitfall. `confidence` is `"certain"`, `"likely"` or `"possible"`; `notebook` is None if there is none.
+    """Describe one pitfall. `confidence` is `"certain"`, `"likely"` or `"possible"`; `notebook` is None if there is none.
 
     >>> nbkit.diagnose("RuntimeError: 'weight' must be 2-D")[0].fix
     """
@@ -67,6 +67,7 @@ def _indented(text: str) -> str:
 
 @functools.cache
 def catalogue() -> dict[str, Any]:
+    """Return the content of `catalogue.toml`."""
     return tomllib.loads((resources.files(__package__) / "catalogue.toml").read_text(encoding="utf-8"))
 
 
@@ -84,7 +85,7 @@ def _essence(text: str) -> str:
 
 
 def _untangled(log: str) -> str:
-    """Each rank's lines in a row, without the frames and log lines by which another rank may have cut a message."""
+    """Join each rank's lines, without the frames and log lines by which another rank may have cut a message."""
     ranks: dict[str, list[str]] = {}
     for prefix, line in _LINE.findall(log):
         own, *other = _OTHER_LINE.split(line, maxsplit=1)
@@ -95,18 +96,20 @@ def _untangled(log: str) -> str:
 
 @functools.cache
 def _pattern(phrase: str) -> re.Pattern:
+    """Compile a phrase of the catalogue, to match text that `_essence` returned."""
     marks = {"…": ".{0,120}?", "#": r"\d{1,20}", "^": "^", "$": "$"}
     parts = re.split("([…#^$])", phrase.lower())
     return re.compile("".join(marks.get(part) or re.escape(_UNREAD.sub("", part)) for part in parts), re.MULTILINE)
 
 
 def _matches(log: str) -> list[Diagnosis]:
+    """Return the pitfalls whose signs are in the log, best first."""
     log = _plain(log)
     essence = f"{_essence(_ANY_PREFIX.sub('', log))}\n{_essence(_untangled(log))}"  # a phrase may be in either reading
 
     @functools.cache
     def find(term: str) -> int | None:
-        """Where a term first occurs."""
+        """Return where a term first occurs in the log, or None."""
         if term.startswith("!"):
             return 0 if find(term[1:]) is None else None
         if term.startswith("@") or " | " in term:
@@ -125,7 +128,7 @@ def _matches(log: str) -> list[Diagnosis]:
                 found.append((level, min(places), Diagnosis(name, confidence, *texts)))
                 break
     found.sort(key=lambda match: match[:2])  # of two errors, the earlier one is more often the cause
-    # A rank that fails leaves the others to time out: beside a certain cause, guesses are noise.
+    # A rank that fails leaves the others to time out, so "possible" matches are dropped beside a certain one.
     return [match for *_, match in found if found[0][0] > 0 or match.confidence != "possible"]
 
 
@@ -146,8 +149,8 @@ def diagnose(text: str | os.PathLike | BaseException) -> list[Diagnosis]:
 
 
 def explain(text: str) -> str:
-    """A paragraph to add to the message of an error from ranks, or `""` if it is no known pitfall."""
-    found = _matches(f"{text[-SIZE_LIMIT:]}\nDeepSpeed")  # their tracebacks need not show that it is there
+    """Return a paragraph to add to the message of an error from ranks, or `""` if it is no known pitfall."""
+    found = _matches(f"{text[-SIZE_LIMIT:]}\nDeepSpeed")  # a rank's traceback need not name DeepSpeed
     best = [match for match in found if match.confidence == found[0].confidence]
     if len(best) < 2:
         return repr(best[0]) if best else ""

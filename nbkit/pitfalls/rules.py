@@ -1,4 +1,4 @@
-"""What DeepSpeed's parser lets through: settings that fail later, or that do nothing."""
+"""Find settings that DeepSpeed's parser accepts, and that fail later or do nothing."""
 
 import copy
 from collections.abc import Collection, Iterator
@@ -30,7 +30,7 @@ LAUNCHER_FILLS = {
 
 
 def filled(config: dict) -> dict:
-    """The config as DeepSpeed might get it from the Trainer."""
+    """Return a copy of the config with "auto" filled in, as the Trainer and accelerate might do."""
     config, values = copy.deepcopy(config), dict(leaves(config))
     fills = TRAINER_FILLS | LAUNCHER_FILLS | {"bf16.enabled": values.get("fp16.enabled") in (None, False, "auto")}
     for key in (key for key in fills if values.get(key) == "auto"):
@@ -39,7 +39,10 @@ def filled(config: dict) -> dict:
 
 
 def autos(values: dict[str, Any], harmless: Collection[str], faults: dict[str, str]) -> Iterator[Finding]:
-    """`harmless` are the keys at which DeepSpeed by itself can do with an "auto"; `faults`, its word on keys."""
+    """Yield findings on each "auto": who fills it, or that nothing does.
+
+    `harmless` are the keys at which DeepSpeed by itself accepts "auto". `faults` has DeepSpeed's messages by key.
+    """
     keys = [key for key, value in values.items() if value == "auto"]
     trainers = [key for key in keys if key in TRAINER_FILLS]
     needs_trainer = any(not key.startswith(("zero_optimization", "fp16", "bf16")) for key in trainers)
@@ -49,7 +52,7 @@ def autos(values: dict[str, Any], harmless: Collection[str], faults: dict[str, s
         yield Finding(trainers[0], "note", message)
     for key in keys:
         if key in LAUNCHER_FILLS:
-            alone = " (DeepSpeed by itself takes 0)" * key.endswith("stage")
+            alone = " (DeepSpeed by itself takes 0)" if key.endswith("stage") else ""
             message = f'Only an option of accelerate launch sets this "auto"; else it is {LAUNCHER_FILLS[key]}{alone}.'
             yield Finding(key, "warning", f"{message} Write a value.")
         elif key not in TRAINER_FILLS:
@@ -59,11 +62,12 @@ def autos(values: dict[str, Any], harmless: Collection[str], faults: dict[str, s
             advice = faults.get(key, "Write a value, or delete the key.")  # a misspelt key is the usual reason
             yield Finding(key, "warning" if runs else "error", f"{message} {advice}")
     for key, value in values.items():
-        if isinstance(value, str) and value != "auto" == value.lower().strip() and key in TRAINER_FILLS:
+        if isinstance(value, str) and value != "auto" and value.lower().strip() == "auto" and key in TRAINER_FILLS:
             yield Finding(key, "error", f'Nothing fills {value!r}. Write "auto".')
 
 
 def batch_sizes(values: dict[str, Any], world_size: int | None) -> Iterator[Finding]:
+    """Yield a finding if the batch sizes are missing, are not whole numbers, or do not multiply out."""
     sizes = {key: values[key] for key in BATCH_KEYS if values.get(key) not in (None, "auto")}
     if bad := [key for key, size in sizes.items() if not isinstance(size, int | float) or not size >= 1 or size % 1]:
         yield from (Finding(key, "error", f"{sizes[key]!r} is not a whole number of 1 or more.") for key in bad)
@@ -75,18 +79,25 @@ def batch_sizes(values: dict[str, Any], world_size: int | None) -> Iterator[Find
         split = values.get("sequence_parallel_size")
         replicas = (world_size / split if isinstance(split, int) and split > 0 else world_size) if world_size else 1
         factors = [f"{key} {sizes[key]}" for key in (MICRO, STEPS) if key in sizes]
-        product = " × ".join(factors + [f"{replicas:g} ranks"] * bool(world_size))
+        if world_size:
+            factors.append(f"{replicas:g} ranks")
         exact = len(sizes) == 3
-        if total != per_rank * replicas if exact and world_size else total % (per_rank * replicas):
-            relation = "is not" if exact and world_size else "is no multiple of"
-            message = f"{total} {relation} {product} = {per_rank * replicas:.12g}."
+        if exact and world_size:
+            fits, relation = total == per_rank * replicas, "is not"
+        else:
+            fits, relation = total % (per_rank * replicas) == 0, "is no multiple of"
+        if not fits:
+            message = f"{total} {relation} {' × '.join(factors)} = {per_rank * replicas:.12g}."
             yield Finding(TOTAL, "error", f'{message} Delete {TOTAL}, or under the Trainer make it "auto".')
         elif exact and not world_size:
             yield Finding(TOTAL, "note", f"The batch sizes multiply out only if world_size is {total // per_rank}.")
 
 
 def stages(config: dict, zero: dict[str, Any], world_size: int | None) -> Iterator[Finding]:
-    """`zero` is the `zero_optimization` section as DeepSpeed read it, with defaults and old names resolved."""
+    """Yield findings on ZeRO settings that the stage ignores or needs.
+
+    `zero` is the `zero_optimization` section as DeepSpeed read it, with defaults and old names resolved.
+    """
     stage, given = zero["stage"], config.get("zero_optimization")
     given = given if isinstance(given, dict) else {}
 
@@ -108,8 +119,10 @@ def stages(config: dict, zero: dict[str, Any], world_size: int | None) -> Iterat
         elif offload["device"] == "nvme" and not offload["nvme_path"]:
             yield about(f"{name}.nvme_path", "error", "Offload to NVMe needs the path of a folder on that drive.")
     if stage < 3:
-        idle = [n for n in given if n.startswith(("zero_quantized", "zero_hpz")) and given[n] != (n.endswith("size"))]
-        yield from (about(name, "warning", f"ZeRO++ needs stage 3: stage {stage} ignores this.") for name in idle)
+        for name, value in given.items():
+            off = 1 if name.endswith("size") else False
+            if name.startswith(("zero_quantized", "zero_hpz")) and value != off:
+                yield about(name, "warning", f"ZeRO++ needs stage 3: stage {stage} ignores this.")
         if idle := [name for name in given if name.startswith("stage3_") and "gather" not in name]:
             yield about(idle[0], "note", f"Stage {stage} ignores {', '.join(idle)}.")
     elif world_size and (group := zero["zero_hpz_partition_size"]) > 1 and world_size % min(group, world_size):
@@ -126,7 +139,7 @@ def stages(config: dict, zero: dict[str, Any], world_size: int | None) -> Iterat
 
 
 def dtypes(values: dict[str, Any], stage: int, names: dict[str, str]) -> Iterator[Finding]:
-    """`names` has DeepSpeed's short name for each way to write a dtype."""
+    """Yield an error for each of `data_types` that clashes with the model's. `names` maps spellings to short names."""
     switches = {"fp16": values.get("fp16.enabled"), "bf16": values.get("bf16.enabled", values.get("bfloat16.enabled"))}
     if not all(isinstance(on, bool | None) for on in switches.values()):  # such as "auto", which leaves it open
         return
@@ -137,7 +150,7 @@ def dtypes(values: dict[str, Any], stage: int, names: dict[str, str]) -> Iterato
 
 
 def clashes(values: dict[str, Any], zero: dict[str, Any]) -> Iterator[Finding]:
-    """What the engine raises on after the parser has accepted it, and one setting that hides another."""
+    """Yield a finding for each setting that the engine rejects after parsing, or that another setting hides."""
     if not isinstance(clipping := values.get("gradient_clipping", 0), int | float):
         yield Finding("gradient_clipping", "error", f"{clipping!r} is not a number. 0 turns clipping off.")
     if zero["legacy_stage1"] and zero["stage"]:

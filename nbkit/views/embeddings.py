@@ -1,4 +1,4 @@
-"""An embeddings study: does the model learn to stop, and at what cost?"""
+"""Draw an embeddings study: whether the model learns to stop, and at what cost."""
 
 import functools
 import textwrap
@@ -120,7 +120,7 @@ def _sample_fonts() -> dict[str, frozenset[int]]:
 
 def _visible(character: str) -> str:
     """Return the character; or its escape if it is a control character, or would be drawn as an empty box."""
-    is_control = unicodedata.category(character) in ("Cc", "Cf", "Cs", "Zl", "Zp")  # stray tokens often are
+    is_control = unicodedata.category(character) in ("Cc", "Cf", "Cs", "Zl", "Zp")
     if is_control or not any(ord(character) in font for font in _sample_fonts().values()):
         return character.encode("unicode_escape").decode()
     return character
@@ -134,7 +134,7 @@ def _fitted(text: str, width: int, lines: int) -> str:
 
 
 def _samples(axes: Any, results: Any, styles: Styles) -> None:
-    """The first held-out prompts of the first seed: taken in order, not picked."""
+    """Draw each arm's sampled answers to the first three held-out prompts, from its first seed."""
     sampled = results.generations[results.generations.decoder == "sampled"]
     shown = sampled[sampled.example < 3].drop_duplicates(["arm", "example"])
     arms, width = list(styles), max(8, 76 // len(styles))
@@ -145,7 +145,7 @@ def _samples(axes: Any, results: Any, styles: Styles) -> None:
         x, y, answer = arms.index(row.arm), row.example, _fitted(row.answer, width, 3)
         if x == 0:
             axes.text(0, y + 0.04, _fitted(row.prompt, 76, 1), color="#555555", style="italic", **text)
-        axes.text(x, y + 0.2, answer + " ■" * row.clean, **text)
+        axes.text(x, y + 0.2, f"{answer} ■" if row.clean else answer, **text)
         if not row.clean:
             used, marked = answer.count("\n") + 1, {"fc": "#FBE0D0", "ec": "none", "pad": 1}
             axes.text(x, y + 0.21 + 0.135 * used, "→" + _fitted(row.overrun, width - 1, 5 - used), bbox=marked, **text)
@@ -158,7 +158,7 @@ _PANELS = {"curves": _curves, "stops": _stops, "cost": _cost, "samples": _sample
 
 
 def embeddings(results: Any, panel: str | None = None) -> Figure:
-    """A study on one slide; or one `panel` of it: `"curves"`, `"stops"`, `"cost"` or `"samples"`.
+    """Draw a study on one slide; or one `panel` of it: `"curves"`, `"stops"`, `"cost"` or `"samples"`.
 
     >>> nbkit.plot.embeddings(results, "curves")
     """
@@ -174,7 +174,7 @@ def embeddings(results: Any, panel: str | None = None) -> Figure:
     for axes, name in zip(all_axes, [panel] if panel else _PANELS, strict=True):
         _PANELS[name](axes, results, styles)
     settings, seeds = results.settings, results.runs.seed.nunique()
-    about = f"{settings['model']}, {settings['steps']} steps, {seeds} seed{'s' * (seeds > 1)}"
+    about = f"{settings['model']}, {settings['steps']} steps, {seeds} {'seeds' if seeds > 1 else 'seed'}"
     figure.supxlabel(
         plain(f"{about}, {results.generations.example.nunique()} held-out prompts"), fontsize=8, color="#555555"
     )

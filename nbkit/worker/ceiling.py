@@ -1,4 +1,4 @@
-"""The highest probability that a frozen head can give a token, whatever the layers before it learn."""
+"""Compute the highest probability that a frozen head can give a token, whatever the layers before it learn."""
 
 import copy
 import json
@@ -24,7 +24,7 @@ _LOGIT_CHANGES = ("final_logit_softcapping", "logit_scale", "logits_scaling", "l
 
 
 def final_norm(model: Any) -> torch.nn.Module | None:
-    """The norm that feeds the head; None if there is none, or if more than the head follows it."""
+    """Return the norm that feeds the head; None if there is none, or if more than the head follows it."""
     if any(getattr(model.config.get_text_config(), key, None) not in (None, 1) for key in _LOGIT_CHANGES):
         return None
     children = dict(model.get_decoder().named_children())
@@ -32,7 +32,7 @@ def final_norm(model: Any) -> torch.nn.Module | None:
 
 
 class Head:
-    """Logits are `weight @ (gain * u + shift) + bias`, where the norm keeps `u` within a ball of radius √width."""
+    """Model the logits as `weight @ (gain * u + shift) + bias`. The norm keeps `u` in a ball of radius √width."""
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, norm: Callable | None) -> None:
         self._weight = weight.detach().to("cpu", torch.float32, copy=True)
@@ -51,14 +51,14 @@ class Head:
         return self._weight @ self._weight[token] / (self._lengths * self._lengths[token]).clamp(min=1e-30)
 
     def twins(self, token: int) -> list[int]:
-        """The other tokens whose rows are nearly this one's. Training pulls rows apart; disuse moves them alike."""
+        """Return the other tokens whose rows are nearly this one's, as the rows of unseen tokens are."""
         return [i for i in (self._cosines(token) > TWIN).nonzero()[:, 0].tolist() if i != token]
 
     def ceiling(self, token: int) -> float:
-        """An upper bound on the token's probability; NaN for a head that this cannot describe.
+        """Return an upper bound on the token's probability; NaN for a head without a known final norm.
 
-        Leaving rivals out only raises the probability, so it is maximised against the closest ones, adding those
-        that turn out to matter.
+        Leaving other tokens out of the softmax only raises the probability. So the search starts with the closest
+        tokens, and each round adds those with the highest logits.
         """
         if not self._bounded:
             return math.nan
@@ -67,7 +67,8 @@ class Head:
         for _ in range(ROUNDS):
             rows = torch.tensor(sorted(rivals))
             slopes = ((self._weight[rows] - self._weight[token]) * self._gain).double()
-            slopes -= slopes.mean(1, keepdim=True) * self._centred
+            if self._centred:
+                slopes -= slopes.mean(1, keepdim=True)
             point, bound = _maximise(slopes, (self._offsets[rows] - self._offsets[token]).double())
             best = min(best, bound)
             logits = self._weight @ (self._gain * point.float()) + self._offsets
@@ -79,13 +80,13 @@ class Head:
 
 @torch.enable_grad()
 def _maximise(slopes: torch.Tensor, offsets: torch.Tensor) -> tuple[torch.Tensor, float]:
-    """The point of the ball where `-logsumexp(slopes @ u + offsets)`, a log-probability, is highest; and a bound.
+    """Return the point of the ball that maximises `-logsumexp(slopes @ u + offsets)`, and a bound on its `exp`.
 
     The function is concave, so its tangent plane at any point lies above it: the bound holds even if the search
     stops short.
     """
     radius = math.sqrt(slopes.shape[1])
-    # A sphere with one more axis covers the ball.
+    # The search moves on a sphere with one more axis, whose projection is the whole ball.
     direction = torch.cat([-slopes.mean(0), slopes.new_full((1,), 0.01)])
     direction = (direction / direction.norm()).requires_grad_()
     search = torch.optim.LBFGS([direction], max_iter=30, history_size=10, line_search_fn="strong_wolfe")
@@ -108,13 +109,13 @@ def _maximise(slopes: torch.Tensor, offsets: torch.Tensor) -> tuple[torch.Tensor
 
 
 def live_head(model: Any) -> Head:
-    """Of a model whose head and final norm are gathered."""
+    """Return the `Head` of a loaded model. Its head and final norm must be gathered."""
     head, norm = model.get_output_embeddings(), final_norm(model)
     return Head(head.weight, head.bias, norm and copy.deepcopy(norm).to("cpu", torch.float32).forward)
 
 
 def _reader(source: str, model: Any) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Reads the stored values of one of `model`'s parameters, fetching only the file that has them."""
+    """Return a function that reads one of `model`'s parameters from disk, fetching only the file that has it."""
     index = cached_file(source, "model.safetensors.index.json", _raise_exceptions_for_missing_entries=False)
     files = json.loads(Path(index).read_text())["weight_map"] if index else None
 
@@ -132,12 +133,14 @@ def _reader(source: str, model: Any) -> Callable[[torch.Tensor], torch.Tensor]:
 
 
 def untrained_tokens(setup: Setup) -> list[dict[str, Any]]:
+    """Return a row for each special token that has twins or a ceiling below 0.5."""
     torch.set_num_threads(1)  # the search is thousands of small products
     model, tokenizer = skeleton(setup), AutoTokenizer.from_pretrained(setup.source)
     read, output = _reader(setup.source, model), model.get_output_embeddings()
     if norm := final_norm(model):
         norm.load_state_dict({name: read(p) for name, p in norm.named_parameters()}, assign=True)
-    head = Head(weight := read(output.weight), None if output.bias is None else read(output.bias), norm)
+    weight = read(output.weight)
+    head = Head(weight, None if output.bias is None else read(output.bias), norm)
     rows = []
     for index, token in sorted(special_tokens(tokenizer).items()):
         twins, ceiling = (len(head.twins(index)), head.ceiling(index)) if index < len(weight) else (0, 0.0)
@@ -147,4 +150,5 @@ def untrained_tokens(setup: Setup) -> list[dict[str, Any]]:
 
 
 def special_tokens(tokenizer: Any) -> dict[int, str]:
+    """Return the tokenizer's special tokens by id."""
     return {index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.special}

@@ -64,7 +64,7 @@ def _add_tokens(tokenizer: Any, tokens: Any) -> None:
 
 
 def tokenizer_for(source: str, chat: ChatFormat, end_token: str) -> Any:
-    """The model's tokenizer, with the study's tokens and a template whose turns end in `end_token`."""
+    """Return the model's tokenizer, with the study's tokens and a template whose turns end in `end_token`."""
     tokenizer = AutoTokenizer.from_pretrained(source)
     _add_tokens(tokenizer, chat.added)
     tokenizer.chat_template = chat.template.replace(chat.template_end, end_token)
@@ -74,11 +74,12 @@ def tokenizer_for(source: str, chat: ChatFormat, end_token: str) -> Any:
 
 
 def _fingerprint(source: str, tokenizer: Any) -> str:
-    """Samples of each weight file, since reading a large model whole would take minutes."""
+    """Hash the vocabulary and samples of each weight file. Reading a large model whole would take minutes."""
     digest = hashlib.sha256(json.dumps(sorted(tokenizer.get_vocab().items())).encode())
     for path in (cached_file(source, "config.json"), *weight_files(source)):
+        size = Path(path).stat().st_size
         with open(path, "rb") as file:
-            for offset in range(0, (size := Path(path).stat().st_size), max(size // 1024, 4096)):
+            for offset in range(0, size, max(size // 1024, 4096)):
                 file.seek(offset)
                 digest.update(file.read(4096))
     return digest.hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""One run of an embeddings study, with TRL's `SFTTrainer`."""
+"""Train and measure one run of an embeddings study, with TRL's `SFTTrainer`."""
 
 import contextlib
 import tempfile
@@ -43,7 +43,7 @@ def _tokenized(tokenizer: Any, chat: Chat, template: str | None, mask: bool) -> 
 
 
 class ChatTrainer(trl.SFTTrainer):
-    """An `SFTTrainer` whose conversations stay out of Arrow, which gives each dict the keys of all the others."""
+    """Train on conversations that are tokenized before Arrow sees them: Arrow gives each dict the others' keys."""
 
     def __init__(self, model: Any, args: Any, chats: list[Chat], tokenizer: Any) -> None:
         self._chats = chats
@@ -68,6 +68,8 @@ class ChatTrainer(trl.SFTTrainer):
 
 
 class _Measure(transformers.TrainerCallback):
+    """Score the held-out conversations at the job's steps, and show the time left."""
+
     def __init__(self, job: Job, trainer: Any, held_out: HeldOut) -> None:
         self._job, self._trainer, self._held_out = job, trainer, held_out
         self._started = time.monotonic()
@@ -91,6 +93,7 @@ class _Measure(transformers.TrainerCallback):
 
 
 def show(status: str) -> None:
+    """Overwrite the progress line, on rank 0."""
     if NAMESPACE["rank"] == 0:
         print(f"\r{status} ", end="", flush=True)
 
@@ -102,6 +105,7 @@ def _gathered(*modules: Any, **options: Any) -> Iterator[None]:
 
 
 def _ends(model: Any) -> tuple[Any, Any]:
+    """Return the embedding and the head."""
     return model.get_input_embeddings(), model.get_output_embeddings()
 
 
@@ -110,7 +114,8 @@ def _make_room(model: Any, tokenizer: Any, added: tuple[str, ...]) -> bool:
     if not added:
         return False
     ids = tokenizer.convert_tokens_to_ids(list(added))
-    if grow := len(tokenizer) > model.get_input_embeddings().num_embeddings:
+    grow = len(tokenizer) > model.get_input_embeddings().num_embeddings
+    if grow:
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     with _gathered(*_ends(model), modifier_rank=0):
         for parameter in {p for module in _ends(model) for p in module.parameters()}:
@@ -119,26 +124,35 @@ def _make_room(model: Any, tokenizer: Any, added: tuple[str, ...]) -> bool:
 
 
 def check_trains(model: Any, lora: Lora) -> list[str]:
-    """What trains besides LoRA's matrices. Raises unless that is what `lora` asks for and no more."""
-    asked = {*(lora.modules_to_save or ()), *["token rows"] * bool(lora.trainable_token_indices)}
+    """Return what trains besides LoRA's matrices. Raises unless that is what `lora` asks for and no more."""
+    asked = set(lora.modules_to_save or ())
+    if lora.trainable_token_indices:
+        asked.add("token rows")
     found = set()
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        if parameter.requires_grad and ".lora_" not in name:
-            owner, copied, _ = name.partition(".modules_to_save.")
-            saved = {wanted for wanted in asked if copied and owner.endswith(f".{wanted}")}
-            tied_copy = copied and lora.ensure_weight_tying
-            found |= {"token rows"} if ".trainable_tokens_delta." in name else saved or (set() if tied_copy else {name})
+        if not parameter.requires_grad or ".lora_" in name:
+            continue
+        owner, copied, _ = name.partition(".modules_to_save.")
+        saved = {wanted for wanted in asked if copied and owner.endswith(f".{wanted}")}
+        is_tied_copy = copied and lora.ensure_weight_tying
+        if ".trainable_tokens_delta." in name:
+            found.add("token rows")
+        elif saved:
+            found |= saved
+        elif not is_tied_copy:
+            found.add(name)
     if found != asked:
         raise AssertionError(f"Besides LoRA, {lora} should train {sorted(asked)}, but it trains {sorted(found)}.")
     return sorted(found)
 
 
 def run(job: Job) -> dict[str, Any]:
+    """Train, save the adapter, and return the curve, the costs and this rank's generations."""
     started, setup, device = time.monotonic(), job.setup, NAMESPACE["device"]
     assert setup.lora
     datasets.disable_progress_bars()
     transformers.logging.set_verbosity_error()
-    warnings.filterwarnings("ignore", "Model has `tie_word_embeddings=True`")  # untying is what that arm is about
+    warnings.filterwarnings("ignore", "Model has `tie_word_embeddings=True`")  # `modules_to_save` unties on purpose
     show(f"{job.title}: loading")
     with tempfile.TemporaryDirectory() as scratch, quiet(), workarounds.while_building(setup, []):
         sft = sft_arguments(job.sft)
@@ -161,7 +175,8 @@ def run(job: Job) -> dict[str, Any]:
         trainer.remove_callback(transformers.PrinterCallback)
         trains = check_trains(trainer.model, setup.lora)
         held_out = HeldOut(job.held_out, tokenizer, job.end_token, job.chat.token_ids, device)
-        trainer.add_callback(measure := _Measure(job, trainer, held_out))
+        measure = _Measure(job, trainer, held_out)
+        trainer.add_callback(measure)
         trainer.train()
         rows = partitions.rows(*partitions.unwrap(trainer))
 

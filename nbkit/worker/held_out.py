@@ -18,6 +18,8 @@ TOKENS_A_BATCH = 2048
 
 
 class HeldOut:
+    """Score and answer the held-out conversations, which the ranks share out."""
+
     def __init__(
         self, chats: list[Chat], tokenizer: Any, end_token: str, chat_ids: tuple[int, ...], device: Any
     ) -> None:
@@ -34,7 +36,7 @@ class HeldOut:
         return self._tokenizer.encode(text, add_special_tokens=False)
 
     def _batches(self, longest: int) -> list[list[int]]:
-        """This rank's conversations. Every rank gets as many batches, if need be empty ones."""
+        """Return the indices of this rank's conversations. Every rank gets as many batches, if need be empty ones."""
         size, world = max(1, TOKENS_A_BATCH // longest), dist.get_world_size()
         mine = range(len(self._chats))[dist.get_rank() :: world]
         return [list(mine[start : start + size]) for start in range(0, math.ceil(len(self._chats) / world), size)]
@@ -45,7 +47,7 @@ class HeldOut:
 
     @torch.no_grad()
     def score(self, model: Any) -> dict[str, float]:
-        """Mean losses over whole conversations, and the mean probability of the end token after the last answer."""
+        """Return the mean losses over whole conversations, and the last end token's mean probability."""
         training, sums = model.training, torch.zeros(5, dtype=torch.float64)
         model.eval()
         for indices in self._batches(max(map(len, self._ids))):
@@ -91,7 +93,7 @@ class HeldOut:
         return rows
 
     def judge(self, chat: Chat, ids: list[int], strays: set[int]) -> dict[str, Any]:
-        """A clean stop is the end token with no stray token before it: no other special one, twin or unknown id."""
+        """Return an answer's row. It is clean if it has the end token, and no stray or unknown id before that."""
         stopped, known = self._end in ids, len(self._tokenizer)
         ids = ids[: ids.index(self._end)] if stopped else ids
         expected = reference(self._tokenizer, chat, self._end_token)

@@ -1,4 +1,4 @@
-"""Which keys the installed DeepSpeed reads. It has no schema of the whole config, so we watch it read one."""
+"""Find the keys that the installed DeepSpeed reads, by watching it parse a config. It has no whole schema."""
 
 import functools
 import inspect
@@ -24,7 +24,7 @@ class Section(NamedTuple):
 
 
 class _Watched(dict):
-    """A dict that notes each key that is looked up."""
+    """Record each key that is looked up in this dict."""
 
     def __init__(self, /, **items: Any) -> None:
         super().__init__(items)
@@ -50,12 +50,13 @@ def _read(config: dict) -> Exception | None:
 
 
 def _probe(name: str, key: str, value: Any) -> tuple[set[str], Any]:
-    """The keys that DeepSpeed looks up in a section that holds this one, and its error."""
-    section = _Watched(**{"enabled": True, "type": "Adam", key: value})  # the first two make it read on
+    """Parse a section that holds `key`. Returns the keys that DeepSpeed looks up in it, and DeepSpeed's error."""
+    section = _Watched(**{"enabled": True, "type": "Adam", key: value})  # else the parser may skip the section
     return section.asked, _read({"train_micro_batch_size_per_gpu": 1, name: section})
 
 
 def _models(model: Any, path: Path) -> Iterator[tuple[Path, Section]]:
+    """Yield the section that a pydantic model validates, and those nested in it."""
     declared = getattr(model, "model_fields", None) or model.__fields__  # a pinned release may use pydantic 1
     fields = {name: field for key, field in declared.items() for name in (key, field.alias or key)}
     yield path, Section(set(fields), fields)
@@ -67,8 +68,9 @@ def _models(model: Any, path: Path) -> Iterator[tuple[Path, Section]]:
 
 @functools.cache
 def sections() -> dict[Path, Section]:
-    """The sections whose keys can be known. DeepSpeed passes others on unread, such as `optimizer.params`."""
-    _read(top := _Watched(train_micro_batch_size_per_gpu=1))
+    """Return the sections whose keys can be known. DeepSpeed passes others on unread, such as `optimizer.params`."""
+    top = _Watched(train_micro_batch_size_per_gpu=1)
+    _read(top)
     names = top.asked | set(re.findall(r'"(\w+)" in config\b', inspect.getsource(deepspeed.initialize)))
     found: dict[Path, Section] = {(): Section(names, {})}
     models = {model.__name__: model for model in DeepSpeedConfigModel.__subclasses__()}
@@ -77,7 +79,7 @@ def sections() -> dict[Path, Section]:
         if hasattr(error, "errors") and (model := models.get(first_line(error).split()[-1])):
             nested = error.errors()[0]["loc"][:1] == (name,)  # one model holds all the monitors
             found |= {path: keys for path, keys in _models(model, () if nested else (name,)) if path}
-            found[name,].names.update(asked)  # keys that it looks for, to say that they were removed
+            found[name,].names.update(asked)  # DeepSpeed looks for removed keys, to refuse them by name
         elif asked:
             found[name,] = Section(asked, {})
     # The parser copies this section whole, and only the pipeline's engine looks into it.
@@ -87,12 +89,12 @@ def sections() -> dict[Path, Section]:
 
 
 def is_known(path: Path, value: Any) -> bool:
-    # Some keys are looked up only if they are there.
+    """Return whether DeepSpeed reads this key. It looks some keys up only if the section has them."""
     return path[-1] in sections()[path[:-1]].names or (len(path) == 2 and path[1] in _probe(path[0], path[1], value)[0])
 
 
 def walk(node: dict, path: Path = ()) -> Iterator[tuple[Path, dict]]:
-    """Each key that lies in a known section, with the dict that holds it."""
+    """Yield the path of each key in a known section, with the dict that holds it."""
     for key, value in list(node.items()):
         yield (*path, key), node
         if isinstance(value, dict) and (*path, key) in sections():
@@ -100,7 +102,7 @@ def walk(node: dict, path: Path = ()) -> Iterator[tuple[Path, dict]]:
 
 
 def advice(path: Path) -> str:
-    """What was probably meant by a key that DeepSpeed does not know there, or `""`."""
+    """Return a sentence on how to rename or move an unknown key, or `""` if no known key is close."""
     here, name = path[:-1], path[-1]
     removed = getattr(deepspeed_config, "_REMOVED_TOP_LEVEL_CONFIG_KEYS", {})
     homes: dict[str, list[Path]] = {}

@@ -32,14 +32,15 @@ _UNKNOWN = "DeepSpeed does not know it, and ignores it."
 
 
 def _stray_keys(config: dict) -> Iterator[Finding]:
-    """Takes them out, too."""
+    """Yield a finding for each key that is unknown, deprecated or quoted by mistake. Deletes the unknown ones."""
     for path, holder in keys.walk(config):
         section, name, key = keys.sections()[path[:-1]], path[-1], ".".join(path)
         value = holder[name]
         if not keys.is_known(path, value):
             del holder[name]
             advice, like = keys.advice(path), difflib.get_close_matches(name.lower()[:100], section.names, 3, 0.5)
-            hint = f" Keys like it: {', '.join(like)}." * bool(like)  # too loose to refuse a launch on
+            # These matches are too loose to refuse a launch on, so they are only a hint.
+            hint = f" Keys like it: {', '.join(like)}." if like else ""
             if section.fields and value != "auto":  # pydantic never sees an "auto"
                 message = f"DeepSpeed rejects {name}={value!r:.60}: Extra inputs are not permitted."
                 yield Finding(key, "error", message + (f" {advice} Or delete it." if advice else f" Delete it.{hint}"))
@@ -57,7 +58,7 @@ def _stray_keys(config: dict) -> Iterator[Finding]:
 
 
 def _fault(config: dict) -> str:
-    """DeepSpeed's first objection. Whether the batch sizes multiply out is not asked: this is a world of one."""
+    """Return DeepSpeed's first error on the config, or `""`."""
     try:
         _parse(config)
     except Exception as error:
@@ -67,22 +68,27 @@ def _fault(config: dict) -> str:
     return ""
 
 
-def _parse(config: dict) -> Any:
+def _parse(config: dict) -> DeepSpeedConfig:
+    """Parse a copy of the config, with batch sizes that fit this single rank."""
     batch = {"train_batch_size": None, "train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1}
-    if isinstance(aio := (config := copy.deepcopy(config)).get("aio"), dict):
-        aio.pop("use_gds", None)  # DeepSpeed would object that this throw-away rank has no GPU
+    config = copy.deepcopy(config)
+    if isinstance(config.get("aio"), dict):
+        config["aio"].pop("use_gds", None)  # DeepSpeed would object that this throw-away rank has no GPU
     return DeepSpeedConfig(config | batch | {"sequence_parallel_size": 1})
 
 
 def _rejected(config: dict) -> Iterator[Finding]:
-    """DeepSpeed stops at one fault and seldom names the key. So empty the config, and put back what it accepts."""
+    """Yield an error for each key that DeepSpeed rejects, and delete that key from `config`.
+
+    DeepSpeed stops at one fault and seldom names the key. So the config is emptied, and the keys go back one by one.
+    """
     if not _fault(config):
         return
     waiting = [(".".join(path), holder, path[-1], holder[path[-1]], "") for path, holder in keys.walk(config)]
     for _, holder, *_ in waiting:
         holder.clear()
     tried: list[tuple] = []
-    while len(waiting) != len(tried):  # again, since one key may need a later one
+    while len(waiting) != len(tried):  # a rejected key is tried again, since it may need a later one
         tried, waiting = waiting, []
         for key, holder, name, value, _ in tried:
             holder[name] = value
@@ -97,9 +103,10 @@ def _rejected(config: dict) -> Iterator[Finding]:
 
 
 def _arguments(section: str, params: dict, *takers: Any, own: tuple[str, ...] = ()) -> Iterator[Finding]:
-    """Takes out the params that none of `takers` has, and numbers given as text."""
+    """Yield an error for each param that none of `takers` has, or that is a number in quotes. Deletes those params."""
     defaults = {p.name: p.default for taker in takers for p in list(inspect.signature(taker).parameters.values())[1:]}
-    valid = {*defaults, *own} - {"max_grad_norm", "adamw_mode"}  # the engine refuses one, and passes the other itself
+    # The engine refuses max_grad_norm, and passes adamw_mode itself.
+    valid = {*defaults, *own} - {"max_grad_norm", "adamw_mode"}
     for name, value in list(params.items()):
         if name not in valid:
             close = closest(keys.SYNONYMS.get(name, name), valid)
@@ -114,7 +121,10 @@ def _arguments(section: str, params: dict, *takers: Any, own: tuple[str, ...] = 
 
 
 def _optimizer_and_scheduler(config: dict, parsed: Any) -> Iterator[Finding]:
-    """DeepSpeed passes their params on unread, so they are tried on a dummy, unless that would compile something."""
+    """Yield findings on the optimizer and the scheduler.
+
+    DeepSpeed passes their params on unread, so each is built on a dummy tensor, unless that would compile something.
+    """
     torchs = [name for name in optim.__all__ if name[0].isupper()]
     schedules = [*lr_schedules.VALID_LR_SCHEDULES, *optim.lr_scheduler.__all__]
     for section, name, params, valid in (
@@ -144,7 +154,7 @@ def _optimizer_and_scheduler(config: dict, parsed: Any) -> Iterator[Finding]:
             untested = section == "optimizer" and takers[0] not in ZERO_SUPPORTED_OPTIMIZERS
             if untested and parsed.zero_enabled and not parsed.zero_allow_untested_optimizer:
                 yield Finding("optimizer.type", "error", f'{name} needs "zero_allow_untested_optimizer": true.')
-            yield from _arguments(section, params, *takers, own=DEEPSPEEDS_OWN * is_adam)
+            yield from _arguments(section, params, *takers, own=DEEPSPEEDS_OWN if is_adam else ())
             try:
                 if taker:
                     taker(dummy, **{key: params[key] for key in params.keys() & inspect.signature(taker).parameters})
@@ -153,7 +163,7 @@ def _optimizer_and_scheduler(config: dict, parsed: Any) -> Iterator[Finding]:
 
 
 def _left_to_the_engine(config: dict) -> Iterator[Finding]:
-    """Values that the parser passes on unread, and that fail once there is a model."""
+    """Yield a finding for each value that the parser passes on unread, and that fails once there is a model."""
     values = {key: value for key, value in leaves(config) if value not in (None, "auto")}
     for key, value in values.items():
         if re.fullmatch(r"data_types\.\w+_dtype", key) and str(value) not in DtypeEnum._value2member_map_:
@@ -168,8 +178,8 @@ def _left_to_the_engine(config: dict) -> Iterator[Finding]:
 
 
 def review(config: dict) -> tuple[list[Finding], dict[str, Any]]:
-    """What DeepSpeed rejects or ignores, and the config without it. Values of "auto" are the caller's business."""
-    logger.setLevel(logging.CRITICAL)  # it would repeat itself at every reading
+    """Return findings on what DeepSpeed rejects or ignores, and the config without that. Does not judge "auto"."""
+    logger.setLevel(logging.CRITICAL)  # DeepSpeed would repeat its warnings at every parse
     config = copy.deepcopy(config)
     findings = [*_stray_keys(config), *_rejected(config), *_left_to_the_engine(config)]
     findings += _optimizer_and_scheduler(config, _parse(config))
@@ -177,7 +187,7 @@ def review(config: dict) -> tuple[list[Finding], dict[str, Any]]:
 
 
 def reading(config: dict) -> dict[str, Any]:
-    """`review`, with ZeRO's settings as DeepSpeed takes them, its names for dtypes, and where "auto" is harmless."""
+    """Return `review`'s result, the parsed ZeRO settings, the dtypes' names, and the keys where "auto" is harmless."""
     findings, sound = review(config)
     models = {".".join(path) for path, section in keys.sections().items() if section.fields}
     autos = [key for key, value in leaves(config) if value == "auto"]
@@ -189,13 +199,13 @@ def reading(config: dict) -> dict[str, Any]:
 
 
 def launcher_keys(launcher: dict) -> list[Finding]:
-    """The keys of accelerate's own file that the installed accelerate does not know."""
+    """Return a finding for each key of accelerate's own file that the installed accelerate does not know."""
     from accelerate.commands.config.config_args import ClusterConfig, DistributedType, SageMakerConfig
     from accelerate.commands.launch import launch_command_parser
 
     place = launcher.get("compute_environment", "LOCAL_MACHINE")
     kind = SageMakerConfig if place == "AMAZON_SAGEMAKER" else ClusterConfig
-    top = [*kind.__dataclass_fields__, "fp16", "dynamo_backend"]  # it converts these two
+    top = [*kind.__dataclass_fields__, "fp16", "dynamo_backend"]  # accelerate converts these two old keys
     options = vars(launch_command_parser().parse_args(["script.py"]))
     findings = [
         Finding(key, "error", f"accelerate rejects this key. {suggest(key, top)}") for key in launcher if key not in top
@@ -210,7 +220,7 @@ def launcher_keys(launcher: dict) -> list[Finding]:
 
 
 def check_config(config: dict) -> list[str]:
-    """Refuse a resolved config that would not run as written. Returns the keys that only others can mean."""
+    """Refuse a resolved config that would not run as written. Returns unknown keys, maybe another program's."""
     findings, sound = review(config)
     autos = [key for key, value in leaves(sound) if str(value).lower() == "auto" and key not in _OWN_AUTO]
     if autos:
