@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -46,8 +47,8 @@ class Chat:
         return Chat(self.where, messages, {key: value for key, value in self.variables.items() if key in kept})
 
 
-def _lines(path: Path) -> Iterator[tuple[str, Any]]:
-    """Yield the place and the value of each line of a JSON Lines file, less blank lines and comments."""
+def _rows(path: Path) -> Iterator[tuple[str, Any]]:
+    """Yield the place and the value of each row of a file: the items of one JSON array, or JSON Lines."""
     try:
         if path.stat().st_size > SIZE_LIMIT:
             raise SetupError(f"{path} is over {SIZE_LIMIT // 10**6} MB. A study needs only a sample of it.")
@@ -55,6 +56,13 @@ def _lines(path: Path) -> Iterator[tuple[str, Any]]:
         text = raw.decode(json.detect_encoding(raw))
     except (OSError, UnicodeError) as error:
         raise SetupError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
+    if re.match(r"\s*\[", text):
+        try:
+            rows = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise SetupError(f"{path.name} is not one JSON array: {error}. Each row should be {_SHAPE}.") from None
+        yield from ((f"row {index} of {path.name}", row) for index, row in enumerate(rows))
+        return
     # `splitlines` would also split at U+2028, which may stand inside a JSON string.
     for number, line in enumerate(io.StringIO(text, newline=None), 1):
         if line.strip() and not line.lstrip().startswith(("#", "//")):
@@ -130,7 +138,7 @@ def _checked(where: str, row: Any) -> Chat:
 def read_chats(source: Any, name: str = "data") -> list[Chat]:
     """Return the conversations in `source`, or raise a SetupError that names the first bad row."""
     if isinstance(source, str | os.PathLike):
-        rows = _lines(Path(os.path.expanduser(source)))
+        rows = _rows(Path(os.path.expanduser(source)))
     elif isinstance(source, Mapping) or not hasattr(source, "__len__"):
         raise SetupError(f"{name} should be a JSON Lines file, a list, or one split of a Dataset.")
     else:

@@ -16,7 +16,9 @@ class ChatFormat:
     template_end: str  # what the template itself closes a turn with
     known_end_token: str | None
     added: tuple[str, ...]  # tokens that the tokenizer lacks
-    token_ids: tuple[int, ...]  # the special tokens of a conversation
+    token_ids: tuple[int, ...]  # the special tokens that the template writes around any conversation
+    data_tokens: dict[str, int]  # the other special tokens in the training data, such as <think>
+    answer_tokens: tuple[str, ...]  # the special tokens inside the held-out answers
     embedding: str  # module names, as PEFT wants them
     head: str
     tied: bool

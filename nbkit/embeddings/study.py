@@ -91,15 +91,20 @@ def _arms(arms: Any) -> dict[str, tuple[Lora | None, float | None]]:
     return found
 
 
+def _token_rows(chat: ChatFormat, ids: Sequence[int]) -> dict[str, list[int]]:
+    """Return the `trainable_token_indices` that train these rows of the embedding and of the head."""
+    rows = {chat.embedding: list(ids)}
+    if not chat.tied:  # PEFT itself makes a tied head share the embedding's rows
+        rows[chat.head] = list(ids)
+    return rows
+
+
 def _built_in(name: str, base: Lora, chat: ChatFormat) -> tuple[Lora, str]:
     """Return a built-in arm's adapters, and the token that its turns end with."""
     if name == "modules_to_save":
         return dataclasses.replace(base, modules_to_save=(chat.embedding, chat.head)), chat.end_token
     if name == "trainable_tokens":
-        rows = {chat.embedding: list(chat.token_ids)}
-        if not chat.tied:  # PEFT itself makes a tied head share the embedding's rows
-            rows[chat.head] = list(chat.token_ids)
-        return dataclasses.replace(base, trainable_token_indices=rows), chat.end_token
+        return dataclasses.replace(base, trainable_token_indices=_token_rows(chat, chat.token_ids)), chat.end_token
     if name == "frozen":
         return base, chat.end_token
     if chat.known_end_token is None:
@@ -121,6 +126,18 @@ def _overridden(setup: Setup, base: Lora, arms: Mapping[str, tuple], seeds: list
             'Setup\'s as it is, add it: arms={**embeddings.ARMS, "mine": setup.lora}.'
         )
     return sentences
+
+
+def _frozen_tokens(arms: Mapping[str, tuple], chat: ChatFormat) -> list[str]:
+    """Return a sentence if the data has special tokens whose rows the arm `trainable_tokens` does not train."""
+    is_built_in = "trainable_tokens" in arms and arms["trainable_tokens"][0] is None
+    if not (is_built_in and chat.data_tokens):
+        return []
+    rows = _token_rows(chat, sorted([*chat.token_ids, *chat.data_tokens.values()]))
+    return [
+        f"The arm 'trainable_tokens' trains the template's tokens, and leaves the data's {', '.join(chat.data_tokens)} "
+        f"frozen. To train those too, add an arm of your own with trainable_token_indices={rows}."
+    ]
 
 
 def _fingerprint(conversations: list[chats.Chat], extras: Sequence[str]) -> str:
@@ -182,7 +199,12 @@ def compare(
         chat: ChatFormat = ask(group, "chat_format:settle", setup, *tokens, training, testing, max_length)[0]
         if sft:
             ask(group, "chat_format:check_sft", list(sft))
-    for sentence in (*_overridden(setup, base, arms, seeds), *how.left_out, *chat.left_out):
+    for sentence in (
+        *_overridden(setup, base, arms, seeds),
+        *how.left_out,
+        *chat.left_out,
+        *_frozen_tokens(arms, chat),
+    ):
         warnings.warn(sentence, stacklevel=2)
     if setup.deepspeed is not None:
         ours = ("scheduler", "zero_force_ds_cpu_optimizer", "optimizer")  # `for_the_trainer` has the last word on these
@@ -213,6 +235,8 @@ def compare(
         "deepspeed": config,
         **{f"sft.{key}": value for key, value in arguments.items() if key != "learning_rate"},
     }
+    if chat.answer_tokens:  # runs that lack this setting counted these tokens as stray, so their stops do not compare
+        settings["answer_tokens"] = chat.answer_tokens
     settings = json.loads(json.dumps(settings, default=repr))
     name = re.sub(r"[^\w.-]", "_", setup.model_name)
     folder = Path(output or f"nbkit-studies/{name}-{digest([settings, repr(base), arguments['learning_rate']])[:8]}")

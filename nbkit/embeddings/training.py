@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..config.resolve import BATCH_KEYS, LR
+from ..config.resolve import BATCH_KEYS, learning_rate
 from ..config.setup import Amount, Count, Setup, validated
 
 _FROM_THE_TRAINER = (*BATCH_KEYS, "gradient_clipping")
@@ -19,6 +19,12 @@ _WARM_UP_TO_A_RATE = ("WarmupLR", "WarmupDecayLR")
 _WARM_UP = (*_WARM_UP_TO_A_RATE, "WarmupCosineLR")
 _OWN_RATES = ("OneCycle", "LRRangeTest", "OneCycleLR", "CyclicLR")  # they ignore the optimizer's learning rate
 _WARM_UP_ARGUMENTS = {"warmup_steps", "warmup_ratio"}
+_MUONS_RATES = ("muon_lr", "adam_lr")  # Muon prefers these to lr
+_WITHOUT_EFFECT = {  # SFTConfig settings that TRL accepts and a study cannot honour
+    "completion_only_loss": "conversations have no completion. Use assistant_only_loss",
+    "dataset_text_field": "the study reads each row's messages",
+    "model_init_kwargs": "the study loads the model. Use Setup(dtype=), or edit the model's config.json",
+}
 
 
 @dataclass
@@ -38,12 +44,12 @@ def _given(config: dict, section: str, key: str) -> Any:
 
 def _learning_rate(setup: Setup) -> float:
     """Return the Setup's rate, else the one that the config's scheduler warms up to, else its optimizer's."""
-    if setup.lr is not None:
-        return setup.lr
-    for section, key in (("scheduler", "warmup_max_lr"), ("optimizer", "lr")):
-        if (rate := _given(setup._config, section, key)) is not None:
-            return validated(f"{section}.params.{key}", rate, Amount)
-    return LR
+    peak = _given(setup._config, "scheduler", "warmup_max_lr")
+    if setup.lr is not None or peak is None:
+        return learning_rate(setup)
+    if isinstance(peak, list) and len(peak) == 1:  # a rate for each parameter group
+        peak = peak[0]
+    return validated("scheduler.params.warmup_max_lr", peak, Amount)
 
 
 def _optimizer_arguments(config: dict) -> dict[str, float]:
@@ -63,12 +69,14 @@ def _optimizer_arguments(config: dict) -> dict[str, float]:
 def _is_torchs_adamw(optimizer: dict) -> bool:
     """Return whether the Trainer's own optimizer can stand for this one. DeepSpeed's "Adam" is AdamW by default."""
     params = optimizer.get("params") or {}
+    if params.get("weight_decay") not in (None, 0, "auto"):
+        return False  # DeepSpeed decays biases and norms too, and the Trainer does not
     switches = {key: value for key, value in params.items() if key not in ("lr", *_OPTIMIZER_ARGUMENTS)}
     is_adam = str(optimizer.get("type")).lower() in ("adam", "adamw")
     return is_adam and all(key in ("torch_adam", "adam_w_mode") and value for key, value in switches.items())
 
 
-def _take_scheduler(training: Training, given: dict, sft: Mapping[str, Any], steps: int) -> None:
+def _take_scheduler(training: Training, given: dict, resolved: dict, sft: Mapping[str, Any], steps: int) -> None:
     """Put the config's scheduler into `training`, or say why not."""
     kind = given.get("scheduler", {}).get("type")
     if kind is None:
@@ -86,6 +94,12 @@ def _take_scheduler(training: Training, given: dict, sft: Mapping[str, Any], ste
     params = scheduler.setdefault("params", {})
     if kind in _WARM_UP_TO_A_RATE:
         params["warmup_max_lr"] = "auto"  # each arm has its own
+        floor = _given(given, "scheduler", "warmup_min_lr")
+        if floor is not None and floor != resolved["scheduler"]["params"]["warmup_min_lr"]:
+            params["warmup_min_lr"] = resolved["scheduler"]["params"]["warmup_min_lr"]
+            training.left_out.append(
+                f"The scheduler's warmup_min_lr is {params['warmup_min_lr']}, not {floor}: that is above the Setup's lr."
+            )
     if kind in _WARM_UP and _WARM_UP_ARGUMENTS & sft.keys():
         params["warmup_num_steps"] = "auto"
     elif "warmup_num_steps" in params:
@@ -116,6 +130,9 @@ def _take_optimizer(training: Training, given: dict, resolved: dict, sft: Mappin
     training.config["optimizer"] = copy.deepcopy(resolved["optimizer"])
     params = training.config["optimizer"].setdefault("params", {})
     params["lr"] = "auto"  # the Trainer fills each "auto" from its arguments
+    for key in _MUONS_RATES:
+        if params.pop(key, None) is not None:
+            training.left_out.append(f"The optimizer's {key} is not used: each arm has one learning rate.")
     for key, names in _OPTIMIZER_ARGUMENTS.items():
         if key in params or names.keys() & sft.keys():
             params[key] = "auto"
@@ -141,9 +158,14 @@ def for_the_trainer(setup: Setup, resolved: dict, sft: Mapping[str, Any], steps:
         "disable_tqdm": True,
     }
     training = Training(config, arguments)
-    _take_scheduler(training, setup._config, sft, steps)
+    _take_scheduler(training, setup._config, resolved, sft, steps)
     _take_optimizer(training, setup._config, resolved, sft)
     training.arguments |= sft
+    if "learning_rate" in sft:
+        training.arguments["learning_rate"] = validated("sft's learning_rate", sft["learning_rate"], Amount)
+    for name, reason in _WITHOUT_EFFECT.items():
+        if sft.get(name):
+            training.left_out.append(f"sft's {name} is not used: {reason}.")
     is_constant = "scheduler" not in config and training.arguments["lr_scheduler_type"] == "constant"
     if is_constant and any(sft.get(name) for name in _WARM_UP_ARGUMENTS):
         training.left_out.append(

@@ -43,7 +43,7 @@ _RANK = re.compile(r"\[(?:rank|default)\d{1,6}\]|\[\d{1,6},\d{1,6}\]std(?:err|ou
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis:
-    """Describe one pitfall. `confidence` is `"certain"`, `"likely"` or `"possible"`; `notebook` is None if there is none.
+    """Describe one pitfall. `confidence` is `"certain"`, `"likely"` or `"possible"`; `notebook` may be None.
 
     >>> nbkit.diagnose("RuntimeError: 'weight' must be 2-D")[0].fix
     """

@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -116,13 +117,22 @@ def _left_out(chats: list[Chat], ignored: list[str]) -> list[str]:
     return sentences
 
 
-def _too_long(tokenizer: Any, chats: list[Chat], limit: int | None) -> list[str]:
-    """Render each conversation, and return a sentence if the Trainer will cut any short."""
-    lengths = [len(tokenizer.encode(render(tokenizer, chat), add_special_tokens=False)) for chat in chats]
+def _scan(tokenizer: Any, texts: Iterable[str]) -> tuple[list[int], set[int]]:
+    """Return each text's length in tokens, and the ids that occur in any."""
+    lengths, seen = [], set()
+    for text in texts:
+        ids = tokenizer.encode(text, add_special_tokens=False)
+        lengths.append(len(ids))
+        seen.update(ids)
+    return lengths, seen
+
+
+def _too_long(lengths: list[int], limit: int | None) -> list[str]:
+    """Return a sentence if the Trainer will cut any conversation short."""
     if limit is None or max(lengths) <= limit:
         return []
     return [
-        f"{sum(length > limit for length in lengths)} of {len(chats)} training conversations are cut at {limit} "
+        f"{sum(length > limit for length in lengths)} of {len(lengths)} training conversations are cut at {limit} "
         f'tokens, and lose their last end token. sft={{"max_length": {max(lengths)}}} keeps them whole.'
     ]
 
@@ -171,13 +181,16 @@ def settle(
     end = end or template_end
     if known is not None and known not in vocabulary:
         raise SetupError(f"known_end_token={known!r} is not in the tokenizer. {suggest(known, special.values())}")
-    too_long = _too_long(tokenizer, training, max_length)
-    answers = [reference(tokenizer, chat, template_end) for chat in held_out]
+    lengths, in_training = _scan(tokenizer, (render(tokenizer, chat) for chat in training))
+    answer_lengths, in_answers = _scan(tokenizer, (reference(tokenizer, chat, template_end) for chat in held_out))
     for chat in held_out:
         render_prompt(tokenizer, chat)
     extras = sorted({extra for chat in chats for extra in chat.extras})
     read = [extra for extra in extras if _reads(tokenizer, extra, chats)]
-    in_chat = {i for i in tokenizer.encode(probe.replace(template_end, end), add_special_tokens=False) if i in special}
+    special.pop(tokenizer.unk_token_id, None)
+    in_chat = special.keys() & tokenizer.encode(probe.replace(template_end, end), add_special_tokens=False)
+    in_chat.add(tokenizer.convert_tokens_to_ids(end))
+    in_data = (in_training & special.keys()) - in_chat - {tokenizer.convert_tokens_to_ids(template_end)}
     model = skeleton(setup)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     return ChatFormat(
@@ -186,15 +199,17 @@ def settle(
         template_end=template_end,
         known_end_token=known or (tokenizer.eos_token if tokenizer.eos_token != end else None),
         added=added,
-        token_ids=tuple(sorted(in_chat - {tokenizer.unk_token_id} | {tokenizer.convert_tokens_to_ids(end)})),
+        token_ids=tuple(sorted(in_chat)),
+        data_tokens={special[i]: i for i in sorted(in_data)},
+        answer_tokens=tuple(special[i] for i in sorted(in_answers & special.keys())),
         embedding=_module_name(model, embedding),
         head=_module_name(model, head),
         tied=embedding.weight is head.weight,
         fingerprint=fingerprint,
-        longest_answer=max(map(len, tokenizer(answers, add_special_tokens=False)["input_ids"])),
+        longest_answer=max(answer_lengths),
         notes=tuple(notes),
         extras=tuple(read),
-        left_out=(*_left_out(chats, [extra for extra in extras if extra not in read]), *too_long),
+        left_out=(*_left_out(chats, [extra for extra in extras if extra not in read]), *_too_long(lengths, max_length)),
     )
 
 

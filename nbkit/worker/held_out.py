@@ -97,8 +97,10 @@ class HeldOut:
         stopped, known = self._end in ids, len(self._tokenizer)
         ids = ids[: ids.index(self._end)] if stopped else ids
         expected = reference(self._tokenizer, chat, self._end_token)
+        expected_ids = self._encode(expected)
+        strays = strays - set(expected_ids)  # reasoning and tool calls have special tokens of their own
         # The overrun starts at the first stray token; failing that, where the reference answer had ended.
-        fallback = len(ids) if stopped else len(self._encode(expected))
+        fallback = len(ids) if stopped else len(expected_ids)
         cut = next((at for at, token in enumerate(ids) if token in strays or token >= known), fallback)
         return {
             "prompt": chat.messages[-2].get("content") or "",

@@ -24,8 +24,9 @@ def line(question, role="assistant", answer="Yes\u2028and no"):
     [
         f"{line('é')}\r\n\r\n{line('b')}".encode("utf-8-sig"),
         f"# mine\r{line('é', 'Assistant')}\r{line('b')}\n".encode("utf-16"),
+        f"[\n {line('é')},\n {line('b')}\n]\n".encode(),
     ],
-    ids=["BOM, CRLF and a blank line", "UTF-16, CR, a comment and a capital"],
+    ids=["BOM, CRLF and a blank line", "UTF-16, CR, a comment and a capital", "one JSON array"],
 )
 def test_a_file_as_people_save_it(tmp_path, raw):
     (path := tmp_path / "chats.jsonl").write_bytes(raw)

@@ -59,8 +59,9 @@ def test_an_old_study_resumes_unchanged(old):
     pd.testing.assert_frame_equal(compare(old).runs, stored.runs)
     assert files(old) == files(OLD)
 
-    shutil.rmtree(old / SEED_1)
+    (old / SEED_1 / "run.json").unlink()  # as an interrupt would leave it
     resumed = compare(old)
+    assert (resumed.runs.seconds == stored.runs.seconds).tolist() == [True, False]
     pd.testing.assert_frame_equal(resumed.curves, stored.curves, rtol=1e-4)
     pd.testing.assert_frame_equal(embeddings.load(old).runs, resumed.runs)
     assert (old / "study.json").read_bytes() == (OLD / "study.json").read_bytes()

@@ -78,12 +78,13 @@ def test_the_saved_adapter_gives_the_reported_numbers_in_one_process(results, ba
     p_end, losses, answers = [], [], []
     for line in TRAIN.read_text().splitlines()[-3:]:
         messages = json.loads(line)["messages"]
-        ids = tokenizer.apply_chat_template(messages, return_tensors="pt")["input_ids"]
+        ids = tokenizer.apply_chat_template(messages, return_tensors="pt", return_dict=True)["input_ids"]
         log_p = model(input_ids=ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
         p_end.append(log_p[-2].exp().item())  # a newline follows the end token
         losses += (-log_p).tolist()
-        prompt = tokenizer.apply_chat_template(messages[:1], add_generation_prompt=True, return_tensors="pt")
-        new = model.generate(**prompt, max_new_tokens=6, eos_token_id=260)[0, prompt["input_ids"].shape[1] :]
+        prompt = tokenizer.apply_chat_template(messages[:1], add_generation_prompt=True, return_dict=True)
+        prompt = torch.tensor([prompt["input_ids"]])
+        new = model.generate(input_ids=prompt, max_new_tokens=6, eos_token_id=260)[0, prompt.shape[1] :]
         answers.append(tokenizer.decode(new).removesuffix("<|im_end|>"))
     run = results.runs.set_index("arm").loc[arm]
     assert (run.p_end, run.loss) == pytest.approx((sum(p_end) / 3, sum(losses) / len(losses)), rel=1e-4)
@@ -105,10 +106,9 @@ def test_stage_3_gives_the_same_curves(results, base, tmp_path):
 
 def test_a_study_resumes_and_takes_an_arm_of_ones_own(results, base, tmp_path):
     shutil.copytree(results.folder, tmp_path, dirs_exist_ok=True)
-    next(tmp_path.glob("frozen-*/run.json")).unlink()  # as an interrupt would leave it
     arms = {**embeddings.ARMS, "../still": (Lora(modules_to_save=["norm"]), 0.0)}
     again = embeddings.compare(base, TRAIN, arms=arms, **SHORT, output=tmp_path)
-    assert (again.runs.seconds[:4] == results.runs.seconds).tolist() == [False, True, True, True]
+    assert again.runs.seconds[:4].tolist() == results.runs.seconds.tolist()
     pd.testing.assert_frame_equal(again.curves.iloc[:12], results.curves)
     assert again.curves.iloc[12:].loss.nunique() == 1 and again.runs.trains[4] == "LoRA, norm"
     assert sorted(embeddings.load(tmp_path).runs.seconds) == sorted(again.runs.seconds)
@@ -124,6 +124,7 @@ def test_a_study_resumes_and_takes_an_arm_of_ones_own(results, base, tmp_path):
         ({"arms": ["thawed"]}, "no arm 'thawed'.*'frozen'"),
         ({"arms": {"mine": Lora(modules_to_save=["wte"])}}, "no such module"),
         ({"sft": {"warmup": 1}}, "no 'warmup'.*'warmup_steps'"),
+        ({"sft": {"learning_rate": -1}}, "learning_rate=-1 is not valid"),
         ({"sft": {"max_steps": 1}}, "Use steps="),
         ({"chat_template": "{% for m in messages %}{{ m.content }}\n{% endfor %}"}, "has no end token"),
         ({"chat_template": "{{ raise_exception('no') }}"}, "chat template fails"),
@@ -166,3 +167,19 @@ def test_what_counts_as_a_clean_stop(ids, expected):
     held_out = HeldOut([chat], AutoTokenizer.from_pretrained(nbkit.tiny("tiny-llama")), "<|im_end|>", (1, 2), "cpu")
     row = held_out.judge(chat, ids, strays={0, 1, 2})
     assert tuple(row[key] for key in ("answer", "overrun", "stopped", "clean", "length", "unknown_ids")) == expected
+
+
+def test_a_special_token_of_the_reference_is_not_stray():
+    chat = Chat("", [{"role": "user", "content": "?"}, {"role": "assistant", "content": "<|im_start|>b"}])
+    held_out = HeldOut([chat], AutoTokenizer.from_pretrained(nbkit.tiny("tiny-llama")), "<|im_end|>", (1, 2), "cpu")
+    perfect, strayed = (held_out.judge(chat, ids, strays={0, 1, 2}) for ids in ([1, 68, 2], [1, 0, 68, 2]))
+    assert (perfect["answer"], perfect["clean"]) == ("<|im_start|>b", True)
+    assert (strayed["overrun"], strayed["clean"]) == ("<|endoftext|>b", False)
+
+
+def test_special_tokens_in_the_data_are_named(results, base):
+    answer = {"role": "assistant", "content": "<|other_1|>Yes."}
+    data = [{"messages": [{"role": "user", "content": question}, answer]} for question in "abcd"]
+    advice = r"leaves the data's <\|other_1\|> frozen.*'lm_head': \[1, 259, 260\]"
+    with pytest.warns(UserWarning, match=advice), pytest.raises(SetupError, match="answer_tokens was None"):
+        embeddings.compare(base, data, **SHORT, output=results.folder)

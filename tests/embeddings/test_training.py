@@ -3,19 +3,19 @@
 import peft
 import pytest
 import torch
-from deepspeed.runtime.lr_schedules import WarmupDecayLR
+from deepspeed.runtime.lr_schedules import WarmupCosineLR, WarmupDecayLR
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import nbkit
-from nbkit import Lora, Setup, embeddings
+from nbkit import Lora, Setup, SetupError, embeddings
 from nbkit.embeddings.training import for_the_trainer
 
 ZERO = {"stage": 1, "reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
 BATCH = {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1, "gradient_clipping": 0.0}
 CHATS = [{"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": "Yes."}]} for q in "ab"]
 STEPS = 4
-SHORT = {"arms": ["frozen"], "steps": STEPS, "seeds": [0], "held_out": 1, "evaluations": 1, "max_new_tokens": 1}
+SHORT = {"world_size": 1, "steps": STEPS, "seeds": [0], "held_out": 1, "evaluations": 1, "max_new_tokens": 1}
 
 
 def section(kind, **params):
@@ -50,6 +50,7 @@ def test_the_learning_rate(given, expected):
         ({"scheduler": section("WarmupLR"), "sft": {"lr_scheduler_type": "cosine"}}, "WarmupLR, is not used"),
         ({"optimizer": section("SGD"), "sft": {"optim": "adafactor"}}, "SGD, is not used"),
         ({"sft": {"warmup_steps": 2}}, "no warm-up"),
+        ({"sft": {"completion_only_loss": True}}, "Use assistant_only_loss"),
     ],
 )
 def test_what_does_not_run_is_named(given, said):
@@ -58,13 +59,19 @@ def test_what_does_not_run_is_named(given, said):
     assert not {"optimizer", "scheduler"} & found.config.keys()
 
 
+def test_no_rate_of_muons_overrides_an_arms():
+    found = training(optimizer=section("Muon", lr=0.1, muon_lr=0.2))
+    assert found.config["optimizer"] == section("Muon", lr="auto")
+    assert found.left_out == ["The optimizer's muon_lr is not used: each arm has one learning rate."]
+
+
 def trained_alone(make_optimizer, make_scheduler):
     """LoRA's weights after the same steps in a loop of plain torch."""
     tiny = nbkit.tiny("tiny-llama")
     ids = AutoTokenizer.from_pretrained(tiny).apply_chat_template(CHATS[0]["messages"], return_dict=True)["input_ids"]
     model = AutoModelForCausalLM.from_pretrained(tiny)
     torch.manual_seed(0)
-    model = peft.get_peft_model(model, peft.LoraConfig())
+    model = peft.get_peft_model(model, peft.LoraConfig(modules_to_save=["norm"]))
     optimizer = make_optimizer([p for p in model.parameters() if p.requires_grad])
     scheduler = make_scheduler and make_scheduler(optimizer)
     for _ in range(STEPS):
@@ -76,36 +83,47 @@ def trained_alone(make_optimizer, make_scheduler):
     return peft.get_peft_model_state_dict(model)
 
 
-ADAM = {"lr": 0.02, "betas": [0.5, 0.6], "eps": 1e-3, "weight_decay": 0.5}
-WARM_UP = {"warmup_min_lr": 0.001, "warmup_num_steps": 3, "warmup_type": "linear"}
+ADAM = {"lr": 0.02, "betas": [0.5, 0.6], "eps": 1e-3}
+WARM_UP = {"warmup_num_steps": 3, "warmup_type": "linear", "total_num_steps": STEPS}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "make_optimizer", "make_scheduler"),
     [
-        (
+        pytest.param(
             {
                 "optimizer": section("AdamW", **ADAM),
-                "scheduler": section("WarmupDecayLR", **WARM_UP, total_num_steps="auto"),
+                "scheduler": section("WarmupDecayLR", **WARM_UP | {"total_num_steps": "auto"}, warmup_min_lr=0.001),
             },
-            lambda weights: torch.optim.AdamW(weights, **ADAM),
-            lambda optimizer: WarmupDecayLR(optimizer, STEPS, warmup_max_lr=0.02, **WARM_UP),
+            lambda weights: torch.optim.AdamW(weights, **ADAM, weight_decay=0),
+            lambda optimizer: WarmupDecayLR(optimizer, warmup_min_lr=0.001, warmup_max_lr=0.02, **WARM_UP),
+            id="the Trainer's AdamW",
         ),
-        (
+        pytest.param(
+            {
+                "optimizer": section("AdamW", **ADAM, weight_decay=0.5),
+                "scheduler": section("WarmupCosineLR", **WARM_UP),
+            },
+            lambda weights: torch.optim.AdamW(weights, **ADAM, weight_decay=0.5),
+            lambda optimizer: WarmupCosineLR(optimizer, **WARM_UP),
+            id="AdamW that decays the norms too",
+        ),
+        pytest.param(
             {
                 "optimizer": section("SGD", lr=0.02, momentum=0.9, weight_decay=0.5),
                 "zero_allow_untested_optimizer": True,
             },
             lambda weights: torch.optim.SGD(weights, 0.02, momentum=0.9, weight_decay=0.5),
             None,
+            id="SGD",
         ),
     ],
-    ids=["AdamW with a schedule", "SGD"],
 )
 def test_the_weights_are_those_of_the_configs_optimizer(tmp_path, config, make_optimizer, make_scheduler):
     setup = Setup("tiny-llama", deepspeed={"zero_optimization": ZERO, **BATCH, **config})
-    results = embeddings.compare(setup, CHATS, **SHORT, world_size=1, output=tmp_path)
+    arms = {"with norms": Lora(modules_to_save=["norm"])}
+    results = embeddings.compare(setup, CHATS, arms=arms, **SHORT, output=tmp_path)
     assert results.runs.lr[0] == 0.02
     (path,) = tmp_path.glob("*/adapter/adapter_model.safetensors")
     torch.testing.assert_close(load_file(path), trained_alone(make_optimizer, make_scheduler), rtol=1e-3, atol=1e-6)
@@ -115,10 +133,12 @@ def test_the_weights_are_those_of_the_configs_optimizer(tmp_path, config, make_o
 def test_compare_warns_of_what_it_replaces(tmp_path):
     config = {
         "zero_optimization": ZERO,
-        "scheduler": section("WarmupCosineLR", total_num_steps=900, warmup_num_steps=2),
+        "scheduler": section("WarmupDecayLR", total_num_steps=900, warmup_min_lr=0.5, warmup_max_lr=1.0),
     }
-    setup = Setup("tiny-llama", deepspeed=config, seed=7, lora=Lora(modules_to_save=["lm_head"]))
-    with pytest.warns(UserWarning) as warned:
-        embeddings.compare(setup, CHATS, **SHORT, world_size=1, output=tmp_path)
+    setup = Setup("tiny-llama", deepspeed=config, lr=0.25, seed=7, lora=Lora(modules_to_save=["lm_head"]))
+    (file := tmp_path / "file").touch()  # as the output, it ends the call before the runs
+    with pytest.warns(UserWarning) as warned, pytest.raises(SetupError, match="cannot be made: File exists"):
+        embeddings.compare(setup, CHATS, **SHORT, output=file)
     said = "\n".join(str(warning.message) for warning in warned)
-    assert "seed=7 is not used" in said and "start from Lora()" in said and "total_num_steps is 4, not 900" in said
+    assert "seed=7 is not used" in said and "start from Lora()" in said
+    assert "total_num_steps is 4, not 900" in said and "warmup_min_lr is 0.125, not 0.5" in said

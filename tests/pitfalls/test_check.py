@@ -351,10 +351,27 @@ SCALARS = st.sampled_from([None, True, False, 0, 3, -1, 0.5, float("nan"), "auto
 VALUES = st.recursive(SCALARS, lambda inner: st.dictionaries(KEYS, inner, max_size=3), max_leaves=6)
 
 
+def parser_rejects(config):
+    from deepspeed.runtime.config import DeepSpeedConfig
+
+    try:
+        DeepSpeedConfig(config)
+    except Exception:
+        return True
+    return False
+
+
 @settings(max_examples=25)
-@given(st.dictionaries(KEYS, VALUES, max_size=6), st.dictionaries(KEYS, VALUES, max_size=6))
-def test_any_values_give_a_table(top, zero):
-    assert set(check({"zero_optimization": zero, **top}, 2).severity) <= {"error", "warning", "note"}
+@given(top=st.dictionaries(KEYS, VALUES, max_size=6), zero=st.dictionaries(KEYS, VALUES, max_size=6))
+def test_no_values_hide_a_fault(ranks, top, zero):
+    config = {MICRO: 1, "zero_optimization": zero, **top, "steps_per_prnt": 1}
+    table = check(config, 2).set_index("key")
+    if "" in table.index:  # the config is refused whole
+        assert table.severity.tolist() == ["error"]
+        return
+    assert 'Write "steps_per_print"' in table.message["steps_per_prnt"]
+    if ranks.run(parser_rejects, rules.filled(config))[0]:
+        assert "error" in table.severity.tolist()
 
 
 @pytest.mark.parametrize(

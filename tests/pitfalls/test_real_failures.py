@@ -11,6 +11,7 @@ import copy, contextlib, datetime, transformers
 from transformers.integrations import HfDeepSpeedConfig, unset_hf_deepspeed_config
 unset_hf_deepspeed_config()
 from torch import nn
+torch.manual_seed(0)
 Gathered = deepspeed.zero.GatheredParameters
 x, ids = torch.ones(2, 8, device=device), torch.ones(1, 4, dtype=torch.long, device=device)
 
@@ -28,6 +29,17 @@ def step(engine, x=x):
     engine.backward(engine(x).sum())
     engine.step()
 
+def whole(module):
+    with Gathered(list(module.parameters())):
+        return torch.cat([p.detach().flatten() for p in module.parameters()])
+
+def trains(engine, x=x):  # a step changes the weights, to the same finite values on both ranks
+    before = whole(engine)
+    step(engine, x)
+    after = whole(engine).float()
+    dist.broadcast(on_rank_0 := after.clone(), 0)
+    return bool(after.isfinite().all()) and after.equal(on_rank_0) and not after.equal(before.float())
+
 def gathered_if(fixed, module):
     return Gathered(list(module.parameters()), modifier_rank=0, enabled=fixed)
 
@@ -38,26 +50,33 @@ class Branches(nn.ModuleList):
     def forward(self, x):
         return self[rank](x)
 """
-# Each fails while `fixed` is false, and runs once it is true.
+# A pitfall; code that fails while `fixed` is false; and what is true on every rank after it ran with `fixed` true.
 CASES = [
     (
         "load-into-partitioned",
-        "state = (m := nn.Linear(8, 8)).state_dict(); start(m)\nwith gathered_if(fixed, m): m.load_state_dict(state)",
+        "saved = nn.Linear(8, 8); start(m := nn.Linear(8, 8))\n"
+        "with gathered_if(fixed, m): m.load_state_dict(saved.state_dict())",
+        "whole(m).equal(whole(saved))",
     ),
     (
         "deepcopy-partitioned",
         "with deepspeed.zero.Init(config_dict_or_path=config()): m = nn.Linear(8, 8)\n"
         "with gathered_if(fixed, m): twin = copy.deepcopy(m)\n"
-        "step(start(nn.Sequential(m, twin)))",
+        "step(e := start(nn.Sequential(m, twin)))",
+        "whole(m).allclose(whole(twin), atol=0.003) and trains(e)",  # a step of Adam moves each by 0.001
     ),
     *(
-        ("ungathered-access", f"start(m := nn.{module})\nwith gathered_if(fixed, m): {use}")
+        (
+            "ungathered-access",
+            f"m = nn.{module}; expected = {use}; start(m)\nwith gathered_if(fixed, m): got = {use}",
+            "got.equal(expected)",
+        )
         for module, use in [
             ("Embedding(8, 8)", "nn.functional.embedding(ids, m.weight)"),
             ("Conv1d(2, 2, 1)", "torch.conv1d(x, m.weight)"),
             ("Linear(8, 8)", "x @ m.weight"),
             ("Linear(8, 8)", "torch.addmm(x, x, m.weight)"),
-            ("LayerNorm(8)", "torch.layer_norm(x, [8], m.weight)"),
+            ("LayerNorm(8)", "torch.layer_norm(x.cumsum(1), [8], m.weight)"),
             ("LayerNorm(8)", "m.weight * x"),
         ]
     ),
@@ -66,67 +85,101 @@ CASES = [
         "e = start(nn.Linear(8, 8), zero={'stage3_gather_16bit_weights_on_model_save': fixed})\n"
         "state = e.module.state_dict()\n"
         "if fixed: e.save_16bit_model(folder); dist.barrier(); state = torch.load(f'{folder}/pytorch_model.bin')\n"
-        "nn.Linear(8, 8).load_state_dict(state)",
+        "(loaded := nn.Linear(8, 8)).load_state_dict(state)",
+        "whole(loaded).equal(whole(e))",
+    ),
+    *(
+        (
+            "init-on-placeholder",
+            f"start(m := nn.{module}); plain = nn.{module}; torch.manual_seed(rank)\n"
+            f"with gathered_if(fixed, m): {initialise.format('m')}\n"
+            f"torch.manual_seed(0); {initialise.format('plain')}",
+            "whole(m)[:64].equal(plain.weight.flatten())",
+        )
+        for module, initialise in [
+            ("Linear(8, 8)", "nn.init.xavier_uniform_({}.weight)"),
+            ("Embedding(8, 8, 0)", "{}.reset_parameters()"),
+        ]
     ),
     (
-        "init-on-placeholder",
-        "start(m := nn.Linear(8, 8))\nwith gathered_if(fixed, m): nn.init.xavier_uniform_(m.weight)",
+        "rank0-only-collective",
+        "e = start()\nif fixed or rank == 0: e.save_checkpoint(folder)\n"
+        "if fixed: (resumed := start()).load_checkpoint(folder)",
+        "whole(resumed).equal(whole(e))",
     ),
-    ("init-on-placeholder", "start(m := nn.Embedding(8, 8, 0))\nwith gathered_if(fixed, m): m.reset_parameters()"),
-    ("rank0-only-collective", "e = start()\nif fixed or rank == 0: e.save_checkpoint(folder)"),
     (
         "divergent-modules",
         "m = nn.Sequential(Branches([nn.Linear(8, 8), nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))]))\n"
         "if fixed: deepspeed.utils.set_z3_leaf_modules(m, [Branches])\n"
-        "start(m)(x)",
+        "expected = m(x); got = start(m)(x)",
+        "got.allclose(expected, atol=1e-6)",
     ),
     (
         "generate-desync",
-        "start(m := llama(), zero={'stage3_max_reuse_distance': 0, 'stage3_prefetch_bucket_size': 0})\n"
-        "m.generate(ids, min_new_tokens=1 + rank, max_new_tokens=1 + rank, synced_gpus=fixed)",
+        "m, length = llama(), {'min_new_tokens': 1 + rank, 'max_new_tokens': 1 + rank}\n"
+        "expected = m.generate(ids, **length, synced_gpus=False)\n"
+        "start(m, zero={'stage3_max_reuse_distance': 0, 'stage3_prefetch_bucket_size': 0})\n"
+        "got = m.generate(ids, **length, synced_gpus=fixed)",
+        "got.equal(expected)",
     ),
     (
         "loss-scale-floor",
         "type(deepspeed.get_accelerator()).is_fp16_supported = lambda self: True\n"
         "e = start(stage=2, fp16={'enabled': not fixed, 'initial_scale_power': 1}, bf16={'enabled': fixed})\n"
-        "for _ in range(5): step(e, (1e6 * x).to(e.module[0].weight.dtype))",
+        "large = (1e6 * x).to(e.module[0].weight.dtype)\n"
+        "for _ in range(5): step(e, large)",
+        "e.skipped_steps == 0 and trains(e, large)",
     ),
-    ("batch-size", "start(gradient_accumulation_steps=1, **{} if fixed else {'train_batch_size': 6})"),
+    (
+        "batch-size",
+        "e = start(gradient_accumulation_steps=1, **{} if fixed else {'train_batch_size': 6})",
+        "e.train_batch_size() == 4 and trains(e)",
+    ),
     (
         "trainer-config-mismatch",
         "ds = config(train_micro_batch_size_per_gpu='auto' if fixed else 3)\n"
-        "args = transformers.TrainingArguments(folder, use_cpu=True, deepspeed=ds)\n"
+        "args = transformers.TrainingArguments(folder, per_device_train_batch_size=5, use_cpu=True, deepspeed=ds)\n"
         "args.hf_deepspeed_config.trainer_config_finalize(args, None, 1)",
+        "args.hf_deepspeed_config.config['train_micro_batch_size_per_gpu'] == 5",
     ),
-    ("unresolved-auto", "step(start(stage=0, gradient_clipping=1.0 if fixed else 'auto'))"),
-    ("unresolved-auto", "start(train_batch_size=4 if fixed else 'auto')"),
+    (
+        "unresolved-auto",
+        "step(e := start(stage=0, gradient_clipping=0.5 if fixed else 'auto'))",
+        "e.gradient_clipping() == 0.5 and trains(e)",
+    ),
+    ("unresolved-auto", "e = start(train_batch_size=4 if fixed else 'auto')", "trains(e)"),
     (
         "offload-client-optimizer",
         "offload = {'offload_optimizer': {'device': 'cpu', 'pin_memory': False}}\n"
-        "step(start(None, torch.optim.AdamW, zero=offload, zero_force_ds_cpu_optimizer=not fixed))",
+        "step(e := start(None, torch.optim.AdamW, zero=offload, zero_force_ds_cpu_optimizer=not fixed))",
+        "e.zero_cpu_offload() and trains(e)",
     ),
     (
         "device-map",
-        "kept = HfDeepSpeedConfig(config())\n"
-        "transformers.AutoModelForCausalLM.from_pretrained(tiny, **{} if fixed else {'device_map': 'cpu'})",
+        "expected = whole(llama()); kept = HfDeepSpeedConfig(config())\n"
+        "m = transformers.AutoModelForCausalLM.from_pretrained(tiny, **{} if fixed else {'device_map': 'cpu'})",
+        "m.lm_head.weight.numel() == 0 and whole(m).equal(expected)",
     ),
     (
         "resize-embeddings",
         "start(m := nn.Linear(8, 8))\nvocab_size = (m.weight.ds_shape if fixed else m.weight.shape)[0]\n"
-        "m(x).view(-1, vocab_size)",
+        "got = m(x).view(-1, vocab_size)",
+        "got.shape == (2, 8)",
     ),
-    ("no-sync", "e = start(stage=2)\nwith contextlib.nullcontext() if fixed else e.no_sync(): step(e)"),
-    ("fractional-bucket", "start(zero={'stage3_prefetch_bucket_size': 57 if fixed else 0.9 * 8 * 8})"),
+    ("no-sync", "e = start(stage=2)\nwith contextlib.nullcontext() if fixed else e.no_sync(): step(e)", "trains(e)"),
+    ("fractional-bucket", "e = start(zero={'stage3_prefetch_bucket_size': 57 if fixed else 0.9 * 8 * 8})", "trains(e)"),
     (
         "free-active-param",
         "e = start(m := nn.Linear(8, 8))\n"
         "def look(*_):\n    with Gathered(m.weight): pass\n"
         "if not fixed: m.register_forward_pre_hook(look)\n"
         "step(e); look()",
+        "trains(e)",
     ),
-    ("rejected-config-key", "start(**{'fp16' if fixed else 'bf16': {'loss_scale': 0}})"),
-    ("rejected-config-key", "start(**{} if fixed else {'amp': {}})"),
+    ("rejected-config-key", "e = start(**{'fp16' if fixed else 'bf16': {'loss_scale': 0}})", "trains(e)"),
+    ("rejected-config-key", "e = start(**{} if fixed else {'amp': {}})", "trains(e)"),
 ]
+WITH_TESTS_OF_THEIR_OWN = {"cpu-adam-build", "world-size-resume", "ignored-config-key"}  # the last in test_check.py
 
 
 @pytest.fixture(scope="module")
@@ -149,14 +202,21 @@ def diagnoses(error):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("pitfall", "code"), CASES, ids=[pitfall for pitfall, _ in CASES])
-def test_the_real_error_is_named_and_the_fix_works(ranks, tmp_path, pitfall, code):
+@pytest.mark.parametrize(("pitfall", "code", "proof"), CASES, ids=[pitfall for pitfall, *_ in CASES])
+def test_the_real_error_is_named_and_the_fix_works(ranks, tmp_path, pitfall, code, proof):
     with pytest.raises(nbkit.RankError) as failure:
         run(ranks, code, tmp_path)
     assert pitfall in explain(str(failure.value)), str(failure.value)[-1500:]
     assert diagnoses(f"DeepSpeed\n{failure.value}")[0] == pitfall  # a cell's own frames need not name it
-    assert catalogue()["pitfall"][pitfall]["reproduced"]
     run(ranks, code, tmp_path, fixed=True)
+    assert ranks.run(proof) == [True, True]
+
+
+def test_the_catalogue_calls_reproduced_just_what_a_test_or_a_notebook_reproduces():
+    entries = catalogue()["pitfall"]
+    in_notebooks = {name for name, entry in entries.items() if "notebook" in entry}
+    in_tests = {pitfall for pitfall, *_ in CASES} | WITH_TESTS_OF_THEIR_OWN
+    assert {name for name, entry in entries.items() if entry["reproduced"]} == in_notebooks | in_tests
 
 
 def test_transformers_prints_the_empty_shapes_beside_its_error(ranks, tmp_path, capsys):
@@ -171,11 +231,12 @@ def test_transformers_prints_the_empty_shapes_beside_its_error(ranks, tmp_path, 
 
 
 @pytest.mark.slow
-def test_cpu_adam_without_a_compiler(launch, tmp_path, monkeypatch):
-    monkeypatch.setenv("CXX", "false")
-    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
+def test_cpu_adam_without_a_compiler(launch, tmp_path):
+    ranks = launch(world_size=1, device="cpu")
+    # Set on the rank: a changed TORCH_* in this process would cost a cold start.
+    ranks.run(f"import os; os.environ.update(CXX='false', TORCH_EXTENSIONS_DIR={str(tmp_path)!r})")
     with pytest.raises(nbkit.RankError) as failure:
-        launch(world_size=1, device="cpu").run("deepspeed.ops.adam.DeepSpeedCPUAdam([torch.zeros(1)])")
+        ranks.run("deepspeed.ops.adam.DeepSpeedCPUAdam([torch.zeros(1)])")
     assert diagnoses(failure.value) == ["cpu-adam-build"]
 
 
@@ -195,7 +256,7 @@ def test_resuming_on_another_number_of_ranks(launch, tmp_path, stage, then):
     [
         "if rank == 0: dist.barrier()",
         "group = dist.new_group(); dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=0.3), group)\n"
-        "if rank == 0: dist.barrier(group)\nelse: __import__('time').sleep(2)",
+        "if rank == 0: dist.barrier(group)\nelse: __import__('time').sleep(1)",
     ],
     ids=["nbkit's verdict", "gloo's timeout"],
 )
