@@ -180,8 +180,8 @@ class Request:
             if (needed := share + part.size * RANK_OVERHEAD) > free:
                 amounts = [tqdm.format_sizeof(n, "B") for n in (needed, share, free)]
                 raise TooLargeError(
-                    f"{part.size} ranks{where} need at least {amounts[0]} of host memory ({amounts[1]} to load the model, "
-                    f"or for weights, gradients and optimizer state), and {amounts[2]} is free. Use fewer ranks, a higher stage, "
+                    f"{part.size} ranks{where} need at least {amounts[0]} of host memory ({amounts[1]} for the model "
+                    f"and its training state), and {amounts[2]} is free. Use fewer ranks, a higher stage, "
                     "LoRA or a smaller model; nbkit.plan gives the table without running."
                 )
 

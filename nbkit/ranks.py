@@ -316,8 +316,8 @@ class Ranks:
 
         Without `data`, each rank repeats its own `batch`. `data` is a list or `Dataset` of examples, dealt out in
         order and cycled: texts, lists of token ids, or dicts of `text`, `messages` or the forward's arguments.
-        `grad_norm` is before clipping, and NaN where fp16 overflowed and the step was skipped. An interrupt lets the step
-        under way finish, for up to 5 s. After a step that was cut short, `train` asks for `restart()`.
+        `grad_norm` is before clipping, and NaN where fp16 overflowed and the step was skipped. An interrupt lets the
+        step under way finish, for up to 5 s. After a step that was cut short, `train` asks for `restart()`.
 
         >>> ranks.train(steps=3, data=["Some text to learn.", "And some more."])
         """

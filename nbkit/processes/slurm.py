@@ -45,7 +45,8 @@ def _check_gpus_can_be_shared() -> None:
     if release and (int(release[1]), int(release[2])) < (22, 5):
         raise SetupError(
             f"The kernel's own step holds the job's GPUs, and Slurm {release[0]} cannot share them with another step; "
-            "22.05 can. Start Jupyter from the batch script, without srun, or ask for a new job: nbkit.Slurm(nodes=...)."
+            "22.05 can. Start Jupyter from the batch script, without srun, or ask for a new job with "
+            "nbkit.Slurm(nodes=...)."
         )
 
 

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 import time
 from typing import Any, BinaryIO
@@ -9,6 +10,7 @@ from typing import Any, BinaryIO
 BURST = 100_000  # characters that a request may print at once
 RATE = 2_000  # characters a second after that
 TAIL = 2_000  # of what is left out, the end is kept
+_GLOO_GREETING = re.compile(r"\[Gloo\] Rank \d+ is connected to .*\n")  # torch 2.8 prints it for every new group
 
 
 class Stream(io.TextIOBase):
@@ -76,6 +78,7 @@ def read_native(log: BinaryIO) -> str:
     size = log.seek(0, os.SEEK_END)
     log.seek(max(0, size - BURST // 2))
     text = log.read(BURST // 2).decode(errors="replace")
+    text = _GLOO_GREETING.sub("", text)
     if size:
         log.truncate(0)
     return text if size <= BURST // 2 else f"… {size - BURST // 2:,} bytes of output left out …\n{text}"

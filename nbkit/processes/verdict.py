@@ -43,13 +43,14 @@ def _has_partner(transfer: Transfer, states: Sequence[State]) -> bool:
     return transfer.number <= sum(states[source].sent.get(route._replace(source=source), 0) for source in sources)
 
 
+def _all_have_entered(key: Key, call: str, states: Sequence[State]) -> bool:
+    return not any(_absent(state, key, call) for state in states)
+
+
 def _is_under_way(state: State, states: Sequence[State]) -> bool:
     """Return whether every member has entered one of this rank's open collectives. Later ones queue behind it."""
     oldest_of_group = {group: (group, number) for group, number in sorted(state.pending, reverse=True)}
-    for key in oldest_of_group.values():
-        if not any(_absent(other, key, state.calls[key]) for other in states):
-            return True
-    return False
+    return any(_all_have_entered(key, state.calls[key], states) for key in oldest_of_group.values())
 
 
 def _can_never_complete(key: Key, call: str, states: Sequence[State], finished: Sequence[bool]) -> bool:

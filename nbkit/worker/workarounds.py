@@ -1,16 +1,17 @@
-"""What DeepSpeed 0.20 and PEFT 0.22 get wrong or refuse, made right for the engines that nbkit builds.
+"""Patch what DeepSpeed and PEFT get wrong or refuse, for the engines that nbkit builds.
 
 tests/worker/test_workarounds.py fails when one of these is no longer needed.
 """
 
 import contextlib
+import inspect
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
-from deepspeed.runtime.zero import GatheredParameters
+from deepspeed.runtime.zero import GatheredParameters, parameter_offload
 
 from ..config.setup import Setup
 
@@ -35,7 +36,31 @@ def while_building(setup: Setup, adjustments: list[str]) -> Iterator[None]:
             layer = "peft.tuners.trainable_tokens.layer.TrainableTokensLayer"
             stack.enter_context(mock.patch(f"{layer}._collect_token_weights", _token_rows))
             adjustments.append("PEFT reads the trainable tokens' rows without CUDA, which it demands at stage 3.")
+        if setup.stage == 3 and setup.lora and (setup.lora.modules_to_save or setup.lora.trainable_token_indices):
+            _give_wrappers_their_own_hooks(stack, adjustments)
         yield
+
+
+def _give_wrappers_their_own_hooks(stack: contextlib.ExitStack, adjustments: list[str]) -> None:
+    """Stop PEFT's wrappers from lending ZeRO-3 the backward hooks of the module inside them.
+
+    Some releases of DeepSpeed, 0.16.9 among them, look for a module's hooks with `hasattr`. The wrapper passes that
+    on, so it gets none of its own, and the first forward pass fails on `ds_grads_remaining`.
+    """
+    from peft.utils import other
+
+    wrapper = getattr(other, "AuxiliaryTrainingWrapper", None)
+    if wrapper is None or 'hasattr(module, "post_bwd_fn")' not in inspect.getsource(parameter_offload):
+        return
+    pass_on = wrapper.__getattr__
+
+    def get_attribute(module: Any, name: str) -> Any:
+        if name in ("pre_bwd_fn", "post_bwd_fn"):
+            raise AttributeError(name)
+        return pass_on(module, name)
+
+    stack.enter_context(mock.patch.object(wrapper, "__getattr__", get_attribute))
+    adjustments.append("PEFT's wrappers get backward hooks of their own; this DeepSpeed would fail without them.")
 
 
 def fp16_allowed() -> Any:
