@@ -3,9 +3,15 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 READY := .venv/.nbkit-ready
+OLDEST := .venv-oldest
+# `make test-oldest OLDEST_TORCH=torch==2.13.0` spares the download of an old torch, which is about 3 GB.
+OLDEST_TORCH ?= $(shell $(PYTHON) scripts/floors.py | grep ^torch==)
+# `make test-cluster CLUSTER_TESTS="not long"` is one run over SSH and one through Slurm.
+CLUSTER_TESTS ?=
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup lab demo lint test quick test-gpu test-cluster test-long test-room workshop notebooks bench
+.PHONY: setup lab demo lint test quick test-gpu test-cluster test-long test-oldest test-room workshop notebooks bench
 
 setup: $(READY)
 
@@ -27,17 +33,31 @@ lint: $(READY)
 	$(BIN)/mypy
 
 test: lint
-	$(BIN)/pytest -n 2 --dist worksteal -m "not long"
+	$(PYTEST) -m "not long"
 
 quick: lint
-	$(BIN)/pytest -n 2 --dist worksteal -m "not slow and not long and not notebook"
+	$(PYTEST) -m "not slow and not long and not notebook"
 
 test-gpu: $(READY)
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
 	NBKIT_DEVICE=cuda $(BIN)/pytest -m "gpu or notebook"
 
 test-long: $(READY)
-	$(BIN)/pytest -n 2 --dist worksteal -m long
+	$(PYTEST) -m long
+
+# DeepSpeed 0.15 imports torch while it is built, so it comes last and is built in this environment.
+$(OLDEST)/.nbkit-ready: pyproject.toml
+	$(PYTHON) -m venv --clear $(OLDEST)
+	$(PYTHON) scripts/floors.py torch deepspeed > $(OLDEST)/floors.txt
+	$(OLDEST)/bin/python -m pip install -q "$(OLDEST_TORCH)" -r $(OLDEST)/floors.txt \
+		wheel hypothesis nbclient pytest pytest-timeout pytest-xdist
+	DS_ACCELERATOR=cpu $(OLDEST)/bin/python -m pip install -q --no-build-isolation \
+		$$($(PYTHON) scripts/floors.py | grep ^deepspeed==)
+	$(OLDEST)/bin/python -m pip install -q --no-deps -e .
+	touch $@
+
+test-oldest: $(OLDEST)/.nbkit-ready
+	PATH="$(CURDIR)/$(OLDEST)/bin:$$PATH" pytest -n 2 --dist worksteal -m oldest
 
 test-room: $(READY)
 	$(BIN)/pytest tests/room
@@ -46,7 +66,7 @@ workshop: $(READY)
 	$(BIN)/python scripts/prepare.py
 
 test-cluster: $(READY)
-	tests/cluster/lab $(BIN)/pytest tests/cluster
+	tests/cluster/lab $(BIN)/pytest tests/cluster -m "$(CLUSTER_TESTS)"
 
 notebooks: $(READY)
 	$(BIN)/python scripts/notebooks.py refresh

@@ -11,7 +11,15 @@ import pytest
 
 from notebooks import NOTEBOOKS, execute
 
-each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+LONG = ("00", "02", "03", "04", "05")  # these load a real model, or start again on a pinned release
+ON_THE_OLDEST_RELEASES = ("10",)
+
+
+def marked_notebook(path):
+    marks = [pytest.mark.long] if path.stem.startswith(LONG) else []
+    if path.stem.startswith(ON_THE_OLDEST_RELEASES):
+        marks.append(pytest.mark.oldest)
+    return pytest.param(path, marks=marks, id=path.stem)
 
 
 def add_solutions(notebook):
@@ -47,7 +55,7 @@ def offline(monkeypatch, tmp_path):
 
 @pytest.mark.notebook
 @pytest.mark.timeout(900)
-@each_notebook
+@pytest.mark.parametrize("path", [marked_notebook(path) for path in NOTEBOOKS])
 def test_it_runs_offline_and_leaves_no_process(path, offline, monkeypatch, eventually):
     def marked():
         return [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get("NBKIT_TEST") == path.name]
@@ -63,7 +71,7 @@ def test_it_runs_offline_and_leaves_no_process(path, offline, monkeypatch, event
     assert eventually(lambda: not marked())
 
 
-@each_notebook
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_it_reads_without_running(path):
     notebook = nbformat.read(path, 4)
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]

@@ -1,3 +1,5 @@
+import importlib
+import json
 import os
 import subprocess
 import sys
@@ -178,6 +180,38 @@ def test_each_launch_reads_the_environment_and_folder_afresh(bare, monkeypatch, 
     monkeypatch.setenv("MY_SETTING", "new")
     seen = bare.restart().run("import os, my_helpers; os.getcwd(), os.environ['MY_SETTING'], my_helpers.ANSWER")
     assert seen == [(os.getcwd(), "new", 42)] * 2
+
+
+def test_every_start_reads_the_config_file_and_the_model_function_again(launch, monkeypatch, tmp_path):
+    def write(width, clipping):
+        (tmp_path / "my_net.py").write_text(f"import torch\ndef net():\n    return torch.nn.Linear({width}, {width})\n")
+        zero = {"stage": 3, "reduce_bucket_size": "auto"}
+        (tmp_path / "ds.json").write_text(json.dumps({"gradient_clipping": clipping, "zero_optimization": zero}))
+
+    write(8, 0.5)
+    monkeypatch.syspath_prepend(tmp_path)
+    setup = Setup(importlib.import_module("my_net").net, deepspeed=tmp_path / "ds.json")
+    write(16, 0.25)
+    ranks = launch(setup)
+    assert ranks.run("engine.gradient_clipping(), engine.zero_reduce_bucket_size()")[0] == (0.25, 16**2)
+    write(512, 2.0)
+    assert ranks.restart().run("engine.gradient_clipping(), engine.zero_reduce_bucket_size()")[0] == (2.0, 512**2)
+
+
+def test_an_error_from_the_hub_keeps_its_remedy(kept, tmp_path):
+    custom = {"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}
+    (tmp_path / "config.json").write_text(json.dumps(custom))
+    with pytest.raises(SetupError, match="Pass a function that loads it with trust_remote_code"):
+        kept.switch(model=tmp_path)
+    gated = """
+from unittest import mock
+import nbkit.worker.survey as survey
+refusal = OSError("You are trying to access a gated repo.\\nMake sure to have access to it at its page.")
+with mock.patch("transformers.AutoConfig.from_pretrained", side_effect=refusal):
+    survey.skeleton(__import__("nbkit").Setup("owner/gated"))
+"""
+    with pytest.raises(RankError, match=r"gated repo\.\nIf it is gated or private.*HF_TOKEN\.$"):
+        kept.run(gated)
 
 
 def test_html_shows_setup_versions_memory_and_adjustments(launch):

@@ -15,6 +15,7 @@ HERE = {"gpu1": "alpha", "me@": "root@", "gpu2": "beta", "~/venv/bin/python": sy
 HERE |= {"16,": "4,", "node=8": "node=2", "task=4": "task=1", "400G": "1M"}
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("tidy")
 @pytest.mark.parametrize("code", EXAMPLES, ids=range(len(EXAMPLES)))
 def test_an_example_spreads_its_ranks(code, tmp_path):

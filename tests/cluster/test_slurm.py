@@ -10,7 +10,7 @@ import pytest
 from nbkit import RankError, SetupError, Slurm
 from nbkit.processes.slurm import Job
 
-pytestmark = pytest.mark.usefixtures("tidy")
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("tidy")]
 SUM = "t = torch.ones(1); dist.all_reduce(t); t.item()"
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from nbkit import SSH, RankError, SetupError
 
-pytestmark = pytest.mark.usefixtures("tidy")
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("tidy")]
 LAB = Path(os.environ["NBKIT_LAB"])
 SUM = "t = torch.ones(1); dist.all_reduce(t); t.item()"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-pytestmark = pytest.mark.usefixtures("tidy")
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("tidy")]
 
 
 def kernel(cluster):

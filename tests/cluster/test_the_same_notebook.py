@@ -55,6 +55,7 @@ def test_ranks_are_numbered_per_host_and_get_the_notebooks_variables(ranks, monk
     assert seen == [("alpha", "0 2 0 2 0 3"), ("alpha", "1 2 0 2 1 3"), ("beta", "0 1 1 2 2 3")]
     shared = ranks.run(lambda: (os.environ["MASTER_ADDR"], os.environ["SET_IN_THE_NOTEBOOK"], os.getcwd()))
     assert set(shared) == {("10.77.0.2", "it's $(here)", os.getcwd())}
+    assert ranks.run(lambda: os.environ["NCCL_SOCKET_IFNAME"]) == ["wire"] * 3
     assert ranks.switch(world_size=1).run(lambda: os.environ["MASTER_ADDR"]) == ["127.0.0.1"]
 
 
@@ -131,6 +132,7 @@ def test_a_refusal_names_the_host_and_keeps_the_ranks(ranks, lab, monkeypatch):
     assert ranks.run("kept") == [0, 1, 2, 3]
 
 
+@pytest.mark.long
 def test_hosts_that_cannot_reach_each_other(ranks, lab):
     try:
         for host in lab.hosts:
@@ -160,6 +162,7 @@ def test_what_listens(ranks, lab):
     assert not [p for p in psutil.process_iter(["cmdline"]) if key in " ".join(p.info["cmdline"] or ())]
 
 
+@pytest.mark.long
 def test_pins_are_installed_on_each_host_within_the_same_job(ranks, lab, monkeypatch):
     wheels = Path(os.environ["NBKIT_LAB"])
     with zipfile.ZipFile(wheels / "lesson-1.0-py3-none-any.whl", "w") as wheel:

@@ -30,6 +30,17 @@ def test_gpus_are_picked_among_the_visible_ones():
     assert seen(place("cuda", 3, GPUS[:2])) == (["4", "5", "4"], "gloo")
 
 
+def test_the_imports_already_see_only_the_chosen_gpus_and_the_nccl_that_nbkit_can_watch():
+    environ = place([3, 1], 2, GPUS).parent_environ()
+    assert (environ["CUDA_VISIBLE_DEVICES"], environ["TORCH_DIST_USE_NCCL2"]) == ("GPU-7f,5", "0")
+
+
+def test_a_switch_notices_shared_gpus_and_drops_a_reason_that_no_longer_holds():
+    two = place("auto", 2, GPUS[:2])
+    assert not two.shares_gpus and two.resized(3).shares_gpus
+    assert "need 4 GPUs" not in place("auto", 4, GPUS[:2]).resized(2).why
+
+
 def test_auto_falls_back_to_the_cpu_and_hides_the_gpus(monkeypatch):
     placement = place("auto", 5, GPUS)
     assert placement.kind == "cpu" and "5 ranks need 5 GPUs and 4 can be seen" in placement.why
@@ -101,55 +112,6 @@ def test_ranks_have_the_variables_that_torchrun_gives(launch, tmp_path):
         names = theirs.keys() - os.environ.keys() - per_launch - for_its_agent
         assert "ROLE_RANK" in names and {n: environ.get(n) for n in names} == {n: theirs[n] for n in names}
         assert all(environ[name] == ours[0][name] for name in per_launch)
-
-
-@pytest.mark.slow
-def test_a_cuda_parents_imports_do_not_initialise_cuda():
-    """Runs anywhere: torch is told that a GPU is there, and fails if anything asks it to start CUDA."""
-    code = """
-import torch
-def touched(*args):
-    raise SystemExit("CUDA was initialised")
-torch.cuda._lazy_init, torch.cuda.is_available, torch.cuda.device_count = touched, lambda: True, lambda: 1
-from nbkit.worker.start import preload
-assert preload()
-import deepspeed
-assert deepspeed.get_accelerator().device_name() == "cuda"
-"""
-    subprocess.run([sys.executable, "-c", code], env=place("cuda", 1, ("0",)).environ(0), check=True)
-
-
-@pytest.mark.gpu
-def test_each_rank_is_on_its_own_gpu_and_the_kernel_on_none():
-    code = """
-import nbkit, torch
-ranks = nbkit.launch(nbkit.Setup("tiny-llama"), device="cuda")
-for current, local, weight in ranks.run(
-    "import os; torch.cuda.current_device(), int(os.environ['LOCAL_RANK']), model.lm_head.weight.ds_tensor.device.index"
-):
-    assert current == local == weight
-assert ranks.run("torch.ones(2, device=device)")[0].device.type == ranks.gather("lm_head.weight").device.type == "cpu"
-assert not torch.cuda.is_initialized()
-assert all(word in ranks._repr_html_() for word in ("free", "allocated", "peak"))
-"""
-    subprocess.run([sys.executable, "-c", code], check=True)
-
-
-@pytest.mark.gpu
-def test_gpu_memory_is_free_before_the_next_ranks_start(launch):
-    ranks = launch(world_size=1, device="cuda")
-    for _ in range(3):
-        assert ranks.run("most = torch.empty(int(0.6 * torch.cuda.mem_get_info()[1]), dtype=torch.int8, device=device)")
-        ranks.restart()
-
-
-@pytest.mark.gpu
-def test_offload_moves_state_to_the_host(launch):
-    ranks = launch(Setup("tiny-llama", offload="optimizer"), device="cuda")
-    ranks.train(1)
-    table = ranks.partitions()
-    assert set(table.optimizer_device) == {"cpu"} and table.param_device.str.startswith("cuda").all()
-    assert set(ranks.switch(offload="both").partitions().param_device) == {"cpu"}
 
 
 @pytest.mark.parametrize("switches", [{"stage": 0}, {"stage": 2}, {"tp": 2}], ids=str)

@@ -1,5 +1,6 @@
 """Whatever goes wrong on ranks ends in an explanation, and never in a hang or a wrong number."""
 
+import fcntl
 import os
 import signal
 import threading
@@ -14,17 +15,16 @@ SUM = "t = torch.tensor([10.0 + rank], device=device); dist.all_reduce(t); t.ite
 SLOW = pytest.mark.slow
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def ranks(request, launch):
-    ranks = launch(Setup("tiny-qwen2"), device=request.param)
-    ranks.run("import os, time; t = torch.ones(2, device=device)")
-    return ranks
+@pytest.fixture
+def ranks(bare):
+    bare.run("import os, time; t = torch.ones(2); engine = torch.nn.Linear(2, 2)")
+    return bare
 
 
 def assert_stopped_but_readable(ranks):
     with pytest.raises(RankError, match=r"restart\(\)"):
         ranks.run(SUM)
-    assert len(ranks.partitions()) == 27 * 2
+    assert len(ranks.partitions()) == 2 * 2
     assert ranks.restart().run(SUM) == [21, 21]
 
 
@@ -48,10 +48,10 @@ def test_one_rank_raises_in_step(ranks):
     ("cell", "message"),
     [
         ("rank or dist.all_reduce(t)", r"rank 0 waits in all_reduce.*line 1: rank or dist.*\n  rank 1 finished"),
-        pytest.param("rank or dist.all_reduce(t, async_op=True)", "all_reduce", marks=SLOW),
+        pytest.param("rank or dist.all_reduce(t, async_op=True); 1", "all_reduce.* open at .*rank or dist", marks=SLOW),
         pytest.param("rank or dist.all_reduce(t[:0])", "all_reduce of 0", marks=SLOW),
-        pytest.param(f"if rank == 0: {STEP}", "rank 0 waits in .*engine.backward", marks=SLOW),
         pytest.param("rank or dist.recv(t, 1)", "rank 0 waits in recv", marks=SLOW),
+        pytest.param("dist.recv(t, 1 - rank)", "rank 1 waits in recv", marks=SLOW),
         pytest.param("rank or dist.new_group()", "rank 0 waits in new_group", marks=SLOW),
         pytest.param("dist.broadcast(t, 1) if rank else dist.all_reduce(t)", "rank 1 .* broadcast", marks=SLOW),
         pytest.param("g = dist.new_group(); dist.barrier(g if rank else None)", "rank 1 waits in", marks=SLOW),
@@ -65,6 +65,14 @@ def test_stuck(ranks, cell, message):
 
 
 @SLOW
+def test_a_step_on_one_rank_is_stuck_and_the_table_is_kept(launch):
+    ranks = launch(Setup("tiny-qwen2"))
+    with pytest.raises(StuckError, match=r"rank 0 waits in .*engine\.backward"):
+        ranks.run(STEP, on=0, timeout=30)
+    assert len(ranks.partitions()) == 27 * 2
+
+
+@SLOW
 @pytest.mark.parametrize("call", ["dist.barrier()", "dist.new_group()", "dist.recv(torch.ones(1), 2)"])
 def test_two_of_three_ranks_are_stuck(launch, call):
     with pytest.raises(StuckError) as caught:
@@ -73,21 +81,32 @@ def test_two_of_three_ranks_are_stuck(launch, call):
 
 
 @SLOW
-@pytest.mark.parametrize(
-    "cell",
-    [
-        "time.sleep(3 * rank); dist.all_reduce(t)",
-        "sum(range(10**8 * rank)); dist.all_reduce(t)",  # holds the GIL
-        "dist.all_reduce(torch.ones(2**27, device=device))",
-        "time.sleep(3 * rank); dist.send(t, 0) if rank else dist.recv(t, 1)",
-        "time.sleep(3 * rank); g = dist.new_group()",
+def test_honest_cells_finish(ranks, monkeypatch):
+    monkeypatch.setattr(watchdog, "PROBE_EVERY", 0.03)
+    monkeypatch.setattr(watchdog, "CONFIRM", 0.1)  # so that each pause is long enough for a wrong verdict
+    for cell in [
+        "time.sleep(0.8 * rank); dist.all_reduce(t)",
+        "sum(range(5 * 10**7 * rank)); dist.all_reduce(t)",  # holds the GIL
+        "dist.all_reduce(torch.ones(2**26))",
+        "time.sleep(0.8 * rank); dist.send(t, 0) if rank else dist.recv(t, 1)",
+        "big = torch.empty(2**27); work = dist.recv(big, 0) if rank else dist.isend(big, 1); dist.barrier()",
+        "time.sleep(0.8 * rank); g = dist.new_group()",
         "g = dist.new_group([0]); rank or dist.barrier(g)",
-        f"for _ in range(20): {STEP}",
-    ],
-)
-def test_honest_cells_finish(ranks, cell):
-    ranks.run(cell)
-    assert ranks.run(SUM) == [21, 21]
+        "import threading; threading.Timer(0.8, dist.barrier).start() if rank else dist.barrier()",
+    ]:
+        ranks.run(cell)
+        assert ranks.run(SUM) == [21, 21], cell
+
+
+@SLOW
+def test_groups_that_are_slow_to_connect_are_not_stuck(launch):
+    """A rank passes `new_group` at once if it is no member, so the three wait in different calls."""
+    ranks = launch(world_size=3)
+    path = ranks.run("dist.distributed_c10d._get_default_store().underlying_store.path")[0]
+    with open(path, "rb+") as store:
+        fcntl.flock(store, fcntl.LOCK_EX)
+        threading.Timer(2.5, fcntl.flock, [store, fcntl.LOCK_UN]).start()
+        assert ranks.run("len([dist.new_group(members) for members in ([0, 1], [1, 2])])") == [2] * 3
 
 
 def test_collectives_whose_ranks_play_different_parts_are_in_step(launch):
@@ -118,7 +137,7 @@ class Guard:
 def work():
     guard = Guard()
     sum(range(1000))
-end = time.monotonic() + 2.5
+end = time.monotonic() + 1.5
 while time.monotonic() < end:
     work()
 threads
@@ -129,8 +148,8 @@ threads
 @SLOW
 def test_a_wait_that_cannot_be_proved_stuck_gets_a_live_line(bare, capsys, monkeypatch):
     monkeypatch.setattr(watchdog, "REPORT_AFTER", 0.5)
-    with pytest.raises(RankError, match=r"timeout of 6.* ran out"):
-        bare.run("dist.recv(torch.ones(1), 1 - rank)", timeout=6)
+    with pytest.raises(RankError, match=r"timeout of 2.* ran out"):
+        bare.run("import time; time.sleep(99) if rank else dist.recv(torch.ones(1), 1)", timeout=2)
     assert "rank 0 waits in recv at <cell 1>, line 1" in capsys.readouterr().out
 
 
@@ -139,7 +158,7 @@ def test_a_stopped_process_gets_a_live_line_and_may_go_on(bare, capsys, monkeypa
     monkeypatch.setattr(watchdog, "REPORT_AFTER", 0.5)
     pid = bare.run("import os; os.getpid()")[1]
     os.kill(pid, signal.SIGSTOP)
-    threading.Timer(5, os.kill, [pid, signal.SIGCONT]).start()
+    threading.Timer(2, os.kill, [pid, signal.SIGCONT]).start()
     assert bare.run(SUM) == [21, 21]
     assert "rank 1 is running, or does not answer" in capsys.readouterr().out
 

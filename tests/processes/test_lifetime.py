@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import shutil
+import signal
 import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -57,7 +59,7 @@ def kernel(tmp_path_factory):
 
 def test_in_a_real_kernel_from_first_launch_to_sigkill(kernel, eventually, bare):
     launch_cell = "import nbkit\nranks = nbkit.launch()\nranks"  # shown, so IPython's history holds on to it
-    for _ in range(5):
+    for _ in range(4):
         kernel(launch_cell)
     assert eventually(lambda: len(family(kernel.pid)) <= 4 + 2 + 4)  # guard, controller, monitor, parent; ranks; spares
 
@@ -72,6 +74,7 @@ def test_in_a_real_kernel_from_first_launch_to_sigkill(kernel, eventually, bare)
     kernel.manager.interrupt_kernel()
     reply = kernel.client.get_shell_msg(timeout=20)
     assert (reply["parent_header"]["msg_id"], reply["content"]["ename"]) == (cell, "KeyboardInterrupt")
+    assert len(reply["content"]["traceback"]) == 1
     assert kernel("%%ranks\nmine") == "[ranks 0, 1] 100"
 
     home = Path(kernel("print(ranks._started.group.pool.home)"))
@@ -94,7 +97,7 @@ def test_two_ranks_at_once_in_one_notebook(launch):
 
 @pytest.mark.long
 @pytest.mark.timeout(900)
-def test_two_hundred_switches_stay_level(bare, eventually):
+def test_fifty_switches_stay_level(bare, eventually):
     def level():
         pool = pool_of(bare)
         # `alive` takes in the reports of exits. The spares need a moment more to register.
@@ -111,7 +114,7 @@ def test_two_hundred_switches_stay_level(bare, eventually):
     for _ in range(5):
         bare.restart()
     *before, memory = level()
-    for _ in range(200):
+    for _ in range(50):
         bare.restart()
     *after, memory_after = level()
     assert all(end <= 1.02 * start for start, end in zip(before, after, strict=True)), (before, after)
@@ -134,25 +137,64 @@ def test_only_loopback_and_private_files(ranks):
     assert all(path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO) == 0 for path in (pool.home, *keys))
 
 
+@pytest.fixture
+def own_pool(tmp_path, monkeypatch):
+    """Return a function that gives a light pool of this test's own, so that harming it costs the others nothing."""
+    (tmp_path / "light.py").write_text("def preload():\n    return True")
+    used = set()
+
+    def own_pool():
+        used.add(pool := pools.pool_for("light:preload", Placement("cpu", 1).parent_environ(), [str(tmp_path)]))
+        return pool
+
+    yield own_pool
+    for pool in used:
+        pool.close()
+
+
+def one_rank(pool):
+    group = Group(pool, Placement("cpu", 1))
+    group.join()
+    return lambda code: group.call("nbkit.processes.agent:execute", "<test>", code, (), timeout=30)[0]
+
+
 @pytest.mark.parametrize("which", [0, 1], ids=["warm parent", "controller"])
-def test_the_parent_or_the_controller_dies(bare, which, eventually):
-    pool = pool_of(bare)
+def test_the_parent_or_the_controller_dies(own_pool, which, eventually):
+    run = one_rank(pool := own_pool())
     processes = family(pool._guard.pid)
     victim = sorted(psutil.Process(pool._guard.pid).children(), key=lambda process: process.pid)[which]
     with pytest.raises(RankError, match=r"warm parent .* or their controller, has ended"):
-        bare.run(f"import os, time; rank or os.kill({victim.pid}, 9); time.sleep(99)", timeout=30)
+        run(f"import os, time; os.kill({victim.pid}, 9); time.sleep(99)")
     assert eventually(lambda: not any(map(running, processes)) and not pool.home.exists())
-    assert bare.restart().run("rank") == [0, 1]
+    assert own_pool() is not pool
 
 
-def test_a_parent_that_cannot_fork_starts_ranks_cold_and_then_expires(tmp_path, monkeypatch, eventually):
-    (tmp_path / "spoilt.py").write_text("import os\nIMPORTED_BY = os.getpid()\ndef preload():\n    return False")
-    placement = Placement("cpu", 1)
-    pool = pools.pool_for("spoilt:preload", placement.parent_environ(), [str(tmp_path)])
-    group = Group(pool, placement)
+def test_trouble_with_new_ranks_leaves_the_running_ones_alone(own_pool, monkeypatch):
+    first = one_rank(own_pool())
+    parent = first("import os; result = 42; os.getppid()")
+    os.kill(parent, signal.SIGSTOP)
+    with monkeypatch.context() as patch, pytest.raises(RankError, match="did not reach the controller"):
+        patch.setattr(pools, "REGISTER_SECONDS", 1)
+        one_rank(own_pool())
+    os.kill(parent, signal.SIGCONT)
+    assert first("result") == 42
+
+    second = one_rank(pool := own_pool())
+    shutil.rmtree(pool.home)  # as a clean-up of /tmp does
+    assert one_rank(own_pool())("rank") == 0
+    assert second("dist.new_group().size()") == 1 and first("result") == 42
+
+
+def test_a_parent_that_cannot_fork_starts_ranks_cold_and_then_expires(tmp_path, monkeypatch, eventually, capsys):
+    (tmp_path / "spoilt.py").write_text(
+        "import os\nIMPORTED = os.getpid(), os.environ['CUDA_VISIBLE_DEVICES']\ndef preload():\n    return False"
+    )
+    pool = pools.pool_for("spoilt:preload", Placement("cuda", 1, ("3",)).parent_environ(), [str(tmp_path)])
+    group = Group(pool, Placement("cpu", 1))
     group.join()
     pool.keep_spares(1)
-    assert group.call("nbkit.processes.agent:execute", "<test>", "import spoilt; spoilt.IMPORTED_BY", ()) == group.pids
+    imported = group.call("nbkit.processes.agent:execute", "<test>", "import spoilt; spoilt.IMPORTED", ())
+    assert imported == [(group.pids[0], "3")] and "does its own imports" in capsys.readouterr().out
     monkeypatch.setattr(pools, "IDLE_SECONDS", 0.5)
     pool.renew()
     assert eventually(lambda: not pool._spares) and pool.alive

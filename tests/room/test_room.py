@@ -11,15 +11,18 @@ import psutil
 import pytest
 
 from nbkit.config.cache import cache_root
-from nbkit.processes.pins import overlay
 from notebooks import ROOT
 
 pytestmark = pytest.mark.timeout(1200)
 RUN = """
 import sys, nbformat, notebooks
-notebook = nbformat.read(sys.argv[1], 4)
-notebook.cells += map(nbformat.v4.new_code_cell, sys.argv[2:])
-notebooks.execute(notebook)
+notebooks.execute(nbformat.read(sys.argv[1], 4))
+"""
+FROM_THE_CACHE = """
+import nbkit
+setup = nbkit.Setup("HuggingFaceTB/SmolLM2-135M", lora=nbkit.Lora())
+with nbkit.launch(setup, pins=["deepspeed==0.14.2"]) as ranks:
+    assert ranks.versions["deepspeed"] == "0.14.2" and ranks.partitions().shard_numel.sum() > 134_000_000
 """
 FORGET = """
 import time, psutil, nbkit, nbkit.processes.pool as pool
@@ -46,8 +49,9 @@ settles_at(0)
 def room():
     with tempfile.TemporaryDirectory() as folder:
         os.chmod(folder, 0o755)
-        if (cache_root() / "releases").exists():  # or the command takes some minutes to install them
-            shutil.copytree(cache_root() / "releases", f"{folder}/cache/releases")
+        for part in ("releases", "hub"):
+            if (cache_root() / part).exists():  # or the command takes some minutes to fetch them
+                shutil.copytree(cache_root() / part, f"{folder}/cache/{part}")
         environ = {**os.environ, "NBKIT_CACHE": f"{folder}/cache"}
         subprocess.run([sys.executable, ROOT / "scripts" / "prepare.py"], env=environ, check=True)
         yield Path(folder)
@@ -62,8 +66,8 @@ def attend(room, uid, *arguments):
 
 
 def test_two_users_at_once_with_one_read_only_cache_and_no_network(room, eventually):
-    lessons = {61_001: "00_tour", 61_002: "03_modules_to_save"}  # one needs a hub model, the other pins and shapes
-    attendees = [attend(room, uid, RUN, ROOT / "notebooks" / f"{name}.ipynb") for uid, name in lessons.items()]
+    lessons = {61_001: [RUN, ROOT / "notebooks" / "10_ungathered_weight.ipynb"], 61_002: [FROM_THE_CACHE]}
+    attendees = [attend(room, uid, *arguments) for uid, arguments in lessons.items()]
     for output, attendee in [(attendee.communicate()[0], attendee) for attendee in attendees]:
         assert attendee.returncode == 0, output
     assert eventually(lambda: not [p for p in psutil.process_iter(["uids"]) if p.info["uids"].real in lessons])
@@ -73,10 +77,3 @@ def test_a_missing_pin_is_explained_and_idle_processes_are_given_back(room):
     output = (attendee := attend(room, 61_001, FORGET)).communicate()[0]
     assert attendee.returncode == 0, output
     assert "peft-0.10.0, and you cannot write to it" in output
-
-
-def test_an_older_kernel():
-    older = overlay(["ipykernel==6.29.5", "pandas==2.2.3", "pytz==2025.2", "tzdata==2025.2", "nest-asyncio==1.6.0"])
-    environ = {**os.environ, "PYTHONPATH": os.pathsep.join([*older, str(ROOT / "scripts")])}
-    check = "import ipykernel, pandas; assert (ipykernel.__version__[0], pandas.__version__[0]) == ('6', '2')"
-    subprocess.run([sys.executable, "-c", RUN, ROOT / "notebooks" / "00_tour.ipynb", check], env=environ, check=True)
