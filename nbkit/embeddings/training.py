@@ -98,7 +98,7 @@ def _take_scheduler(training: Training, given: dict, resolved: dict, sft: Mappin
         if floor is not None and floor != resolved["scheduler"]["params"]["warmup_min_lr"]:
             params["warmup_min_lr"] = resolved["scheduler"]["params"]["warmup_min_lr"]
             training.left_out.append(
-                f"The scheduler's warmup_min_lr is {params['warmup_min_lr']}, not {floor}: that is above the Setup's lr."
+                f"The scheduler's warmup_min_lr is {params['warmup_min_lr']}, not {floor}, which is above lr."
             )
     if kind in _WARM_UP and _WARM_UP_ARGUMENTS & sft.keys():
         params["warmup_num_steps"] = "auto"
