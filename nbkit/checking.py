@@ -39,6 +39,7 @@ def check(config: str | os.PathLike | Mapping, world_size: int | None = None) ->
 
 
 def _findings(source: files.Source, world_size: int | None) -> list[Finding]:
+    """Return the findings on a config that could be parsed."""
     outer = source.launcher or {}
     if not world_size and isinstance(count := outer.get("num_processes"), int) and count > 0:
         world_size = count
@@ -49,8 +50,11 @@ def _findings(source: files.Source, world_size: int | None) -> list[Finding]:
     autos = rules.autos(values, read["harmless"], {f.key: f.message for f in read["findings"] if f.severity != "note"})
     found = [*read["findings"], *autos, *rules.batch_sizes(values, world_size)]
     found += rules.stages(read["sound"], zero, world_size)
-    found += rules.dtypes(values, zero["stage"], read["dtypes"])
-    found += rules.clashes(dict(files.leaves(read["sound"])), zero)
+    sound = dict(files.leaves(read["sound"]))
+    unknown_types = {key for key in values if key.startswith("data_types.") and key not in sound}
+    known = {key: value for key, value in values.items() if key not in unknown_types}
+    found += rules.dtypes(known, zero["stage"], read["dtypes"], read["dtypes_without_zero"])
+    found += rules.clashes(sound, zero)
     if values.get("autotuning.enabled"):  # the autotuner takes lists of values to try, and "all" for the stage
         found = [f for f in found if not isinstance(values.get(f.key), list) and values.get(f.key) != "all"]
     if outer:

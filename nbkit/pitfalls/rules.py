@@ -138,15 +138,25 @@ def stages(config: dict, zero: dict[str, Any], world_size: int | None) -> Iterat
         yield Finding("tensor_parallel.autotp_size", "error", f"{split} does not divide {world_size} ranks.")
 
 
-def dtypes(values: dict[str, Any], stage: int, names: dict[str, str]) -> Iterator[Finding]:
-    """Yield an error for each of `data_types` that clashes with the model's. `names` maps spellings to short names."""
+def dtypes(
+    values: dict[str, Any], stage: int, names: dict[str, str], without_zero: Collection[tuple[str, str]]
+) -> Iterator[Finding]:
+    """Yield an error for each of `data_types` that clashes with the model's dtype.
+
+    `names` maps DeepSpeed's spellings to short names. `without_zero` has the (model, gradient) pairs for stage 0.
+    """
     switches = {"fp16": values.get("fp16.enabled"), "bf16": values.get("bf16.enabled", values.get("bfloat16.enabled"))}
     if not all(isinstance(on, bool | None) for on in switches.values()):  # such as "auto", which leaves it open
         return
     model = next((dtype for dtype, on in switches.items() if on), "fp32")
-    for key, unless in (("data_types.param_dtype", ""), ("data_types.grad_accum_dtype", " without ZeRO")):
-        if (given := names.get(str(values.get(key)), model)) != model and not (unless and stage):
-            yield Finding(key, "error", f"DeepSpeed rejects {given} for a model in {model}{unless}. Delete the key.")
+    key = "data_types.param_dtype"
+    given = names.get(str(values.get(key)))
+    if given and given != model:
+        yield Finding(key, "error", f"DeepSpeed rejects {given} for a model in {model}. Delete the key.")
+    key = "data_types.grad_accum_dtype"
+    given = names.get(str(values.get(key)))
+    if given and stage == 0 and (model, given) not in without_zero:
+        yield Finding(key, "error", f"DeepSpeed rejects {given} for a model in {model} without ZeRO. Delete the key.")
 
 
 def clashes(values: dict[str, Any], zero: dict[str, Any]) -> Iterator[Finding]:

@@ -128,7 +128,7 @@ def check_trains(model: Any, lora: Lora) -> list[str]:
     asked = set(lora.modules_to_save or ())
     if lora.trainable_token_indices:
         asked.add("token rows")
-    found = set()
+    found, by_suffix = set(), set()
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if not parameter.requires_grad or ".lora_" in name:
             continue
@@ -139,11 +139,14 @@ def check_trains(model: Any, lora: Lora) -> list[str]:
             found.add("token rows")
         elif saved:
             found |= saved
+        elif copied and owner.endswith(tuple(asked)):  # PEFT 0.18 takes "norm" to mean "input_layernorm" too
+            found |= {wanted for wanted in asked if owner.endswith(wanted)}
+            by_suffix.add(owner.rpartition(".")[2])
         elif not is_tied_copy:
             found.add(name)
     if found != asked:
         raise AssertionError(f"Besides LoRA, {lora} should train {sorted(asked)}, but it trains {sorted(found)}.")
-    return sorted(found)
+    return sorted(found | by_suffix)
 
 
 def run(job: Job) -> dict[str, Any]:
@@ -151,6 +154,7 @@ def run(job: Job) -> dict[str, Any]:
     started, setup, device = time.monotonic(), job.setup, NAMESPACE["device"]
     assert setup.lora
     datasets.disable_progress_bars()
+    datasets.logging.set_verbosity_error()
     transformers.logging.set_verbosity_error()
     warnings.filterwarnings("ignore", "Model has `tie_word_embeddings=True`")  # `modules_to_save` unties on purpose
     show(f"{job.title}: loading")
@@ -181,6 +185,8 @@ def run(job: Job) -> dict[str, Any]:
         rows = partitions.rows(*partitions.unwrap(trainer))
 
         show(f"{job.title}: generating")
+        # After an evaluation, DeepSpeed 0.16 leaves prefetched parameters in flight, and then fails to gather them.
+        trainer.model_wrapped.empty_partition_cache()
         with torch.no_grad(), unwrap_model_for_generation(trainer.model_wrapped, trainer.accelerator) as whole:
             changed = [int((m.weight.cpu() != old).any(1).sum()) for m, old in zip(_ends(whole), before, strict=True)]
             if not trains and any(changed) and not any(".lora_embedding" in row["parameter"] for row in rows):

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.utils.rnn import pad_sequence
 
 from ..config.chats import Chat
 from .ceiling import special_tokens
@@ -42,8 +43,13 @@ class HeldOut:
         return [list(mine[start : start + size]) for start in range(0, math.ceil(len(self._chats) / world), size)]
 
     def _padded(self, rows: list[list[int]], side: str) -> dict[str, torch.Tensor]:
-        batch = self._tokenizer.pad({"input_ids": rows}, padding_side=side, return_tensors="pt", verbose=False)
-        return {key: batch[key].to(self._device) for key in ("input_ids", "attention_mask")}
+        """Return a batch that is padded with masked end tokens, since a base model may have no padding token."""
+        ids = [torch.tensor(row, device=self._device) for row in rows]
+        masks = [torch.ones_like(row) for row in ids]
+        return {
+            "input_ids": pad_sequence(ids, batch_first=True, padding_value=self._end, padding_side=side),
+            "attention_mask": pad_sequence(masks, batch_first=True, padding_value=0, padding_side=side),
+        }
 
     @torch.no_grad()
     def score(self, model: Any) -> dict[str, float]:

@@ -3,14 +3,17 @@
 import copy
 import difflib
 import inspect
+import itertools
 import logging
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
+from deepspeed import DeepSpeedEngine
 from deepspeed.ops import adagrad, adam, lamb, lion
 from deepspeed.runtime import lr_schedules
 from deepspeed.runtime.config import DEEPSPEED_OPTIMIZERS, DeepSpeedConfig, DtypeEnum
@@ -186,8 +189,24 @@ def review(config: dict) -> tuple[list[Finding], dict[str, Any]]:
     return findings, config
 
 
+def _dtypes_without_zero() -> set[tuple[str, str]]:
+    """Return the dtypes of a model and of its gradients that the engine accepts at stage 0. Releases differ."""
+    dtypes = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+    accepted = set()
+    for model, gradients in itertools.product(dtypes, repeat=2):
+        engine = mock.Mock(pipeline_parallelism=False)
+        engine.zero_optimization.return_value = engine.amp_enabled.return_value = False
+        engine.get_data_types.return_value = dtypes[model], dtypes[gradients]
+        try:
+            DeepSpeedEngine._do_optimizer_sanity_check(engine, None)
+        except (NotImplementedError, ValueError):
+            continue
+        accepted.add((model, gradients))
+    return accepted
+
+
 def reading(config: dict) -> dict[str, Any]:
-    """Return `review`'s result, the parsed ZeRO settings, the dtypes' names, and the keys where "auto" is harmless."""
+    """Return `review`'s result, the parsed ZeRO settings, the valid dtypes, and the keys where "auto" is harmless."""
     findings, sound = review(config)
     models = {".".join(path) for path, section in keys.sections().items() if section.fields}
     autos = [key for key, value in leaves(config) if value == "auto"]
@@ -195,7 +214,14 @@ def reading(config: dict) -> dict[str, Any]:
     harmless = {key for key in autos if key not in read or key in _OWN_AUTO or key.rpartition(".")[0] in models}
     zero = _parse(sound).zero_config.model_dump(mode="json", warnings=False)
     dtypes = {text: dtype.name for text, dtype in DtypeEnum._value2member_map_.items() if isinstance(text, str)}
-    return {"findings": findings, "sound": sound, "zero": zero, "harmless": harmless, "dtypes": dtypes}
+    return {
+        "findings": findings,
+        "sound": sound,
+        "zero": zero,
+        "harmless": harmless,
+        "dtypes": dtypes,
+        "dtypes_without_zero": _dtypes_without_zero(),
+    }
 
 
 def launcher_keys(launcher: dict) -> list[Finding]:

@@ -106,11 +106,11 @@ def test_stage_3_gives_the_same_curves(results, base, tmp_path):
 
 def test_a_study_resumes_and_takes_an_arm_of_ones_own(results, base, tmp_path):
     shutil.copytree(results.folder, tmp_path, dirs_exist_ok=True)
-    arms = {**embeddings.ARMS, "../still": (Lora(modules_to_save=["norm"]), 0.0)}
+    arms = {**embeddings.ARMS, "../still": (Lora(modules_to_save=["input_layernorm"]), 0.0)}
     again = embeddings.compare(base, TRAIN, arms=arms, **SHORT, output=tmp_path)
     assert again.runs.seconds[:4].tolist() == results.runs.seconds.tolist()
     pd.testing.assert_frame_equal(again.curves.iloc[:12], results.curves)
-    assert again.curves.iloc[12:].loss.nunique() == 1 and again.runs.trains[4] == "LoRA, norm"
+    assert again.curves.iloc[12:].loss.nunique() == 1 and again.runs.trains[4] == "LoRA, input_layernorm"
     assert sorted(embeddings.load(tmp_path).runs.seconds) == sorted(again.runs.seconds)
 
 

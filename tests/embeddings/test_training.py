@@ -3,6 +3,7 @@
 import peft
 import pytest
 import torch
+import transformers
 from deepspeed.runtime.lr_schedules import WarmupCosineLR, WarmupDecayLR
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -74,8 +75,10 @@ def trained_alone(make_optimizer, make_scheduler):
     model = peft.get_peft_model(model, peft.LoraConfig(modules_to_save=["norm"]))
     optimizer = make_optimizer([p for p in model.parameters() if p.requires_grad])
     scheduler = make_scheduler and make_scheduler(optimizer)
+    # The Trainer of transformers 4 also counts the first token, which nothing predicts.
+    count = len(ids) if transformers.__version__.startswith("4.") else len(ids) - 1
     for _ in range(STEPS):
-        model(input_ids=torch.tensor([ids]), labels=torch.tensor([ids])).loss.backward()
+        model(input_ids=torch.tensor([ids]), labels=torch.tensor([ids]), num_items_in_batch=count).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         if scheduler:

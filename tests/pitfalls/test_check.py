@@ -1,4 +1,5 @@
 import contextlib
+import importlib.metadata
 import json
 import warnings
 
@@ -6,6 +7,7 @@ import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from packaging.version import Version
 
 import nbkit
 from nbkit import Setup, SetupError, check, launcher
@@ -17,6 +19,9 @@ ADAM = {"type": "AdamW", "params": {"torch_adam": True}}
 STEP_LR = {"type": "StepLR", "params": {"step_size": 3}}
 ON = {"enabled": True}
 CPU = {"device": "cpu", "pin_memory": False}
+# The findings below are those of DeepSpeed 0.20. Older releases ignore or accept these keys.
+IS_OLDER = Version(importlib.metadata.version("deepspeed")) < Version("0.20")
+CHANGED = ("bf16.hysteresis", "amp.", "zero_optimization.mics", "gradient_allreduce", "managed_", "data_types", "log_")
 
 
 def config(zero=None, **more):
@@ -155,11 +160,14 @@ def plain_deepspeed_fails(config):
 
 @pytest.mark.parametrize(("config", "expected"), CASES, ids=[expected[0] if expected else "" for _, expected in CASES])
 def test_a_finding_is_an_error_just_where_deepspeed_fails(ranks, config, expected):
+    if IS_OLDER and "torch_autocast" in config:
+        pytest.skip("an older DeepSpeed gets as far as quantizing, which needs CUDA")
     found = findings(config)
-    assert [row[:2] for row in found] == ([expected[:2]] if expected else []), found
-    assert not expected or expected[2] in found[0].message
+    if not (IS_OLDER and any(key.startswith(CHANGED) for key, _ in leaves(config))):
+        assert [row[:2] for row in found] == ([expected[:2]] if expected else []), found
+        assert not expected or expected[2] in found[0].message
     failure = ranks.run(plain_deepspeed_fails, config)[0]
-    assert bool(failure) == (bool(expected) and expected[1] == "error"), failure
+    assert bool(failure) == any(row.severity == "error" for row in found), (failure, found)
 
 
 def test_a_print_interval_of_zero_fails_without_the_trainer(launch):
@@ -167,10 +175,12 @@ def test_a_print_interval_of_zero_fails_without_the_trainer(launch):
     assert "ZeroDivisionError" in launch(world_size=1).run(plain_deepspeed_fails, config(steps_per_print=0))[0]
 
 
+@pytest.mark.skipif(IS_OLDER, reason="param_dtype is a key of DeepSpeed 0.20")
 def test_a_dtype_that_the_trainer_chooses_clashes_with_none():
     assert findings(config(fp16={"enabled": "auto"}, data_types={"param_dtype": "fp16"})) == []
 
 
+@pytest.mark.skipif(IS_OLDER, reason="the faults are those of DeepSpeed 0.20")
 def test_every_fault_is_found_at_once_and_no_more():
     zero = {"compute_grad_norm": False, "stage": 2, "sub_group_size": -1, "overlap_com": 1}  # the first needs the stage
     table = check({MICRO: 1, "zero_optimization": zero, "nebula": {}, "steps_per_prnt": 1, "fp16": {"enabled": "auto"}})
