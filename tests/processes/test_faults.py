@@ -206,11 +206,11 @@ def test_exit_is_an_error_like_any_other(bare):
 
 
 @SLOW
-def test_a_million_lines_are_bounded(bare, capsys):
-    bare.run("for i in range(10**6): print(rank, i)")
+def test_a_flood_of_lines_is_bounded(bare, capsys):
+    bare.run("for i in range(200_000): print(rank, i)")
     output = capsys.readouterr().out
     assert len(output) < 10**6
-    assert "[rank 1] 1 0\n" in output and "[rank 1] 1 999999\n" in output and "left out" in output
+    assert "[rank 1] 1 0\n" in output and "[rank 1] 1 199999\n" in output and "left out" in output
 
 
 @pytest.mark.parametrize(

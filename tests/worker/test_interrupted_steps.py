@@ -85,7 +85,7 @@ None
     with pytest.raises(RankError, match="AssertionError"):
         ranks.train(1)
     assert ranks.train(1).grad_norm.tolist() == expected
-    ranks.run(fail_at.format(2))
+    ranks.restart().run(fail_at.format(2))
     with pytest.raises(RankError, match="AssertionError"):
         ranks.train(1)
     with pytest.raises(SetupError, match="middle of a step"):
