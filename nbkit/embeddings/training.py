@@ -54,7 +54,7 @@ def _learning_rate(setup: Setup) -> float:
 
 def _optimizer_arguments(config: dict) -> dict[str, float]:
     """Return the betas, eps and weight decay that the config gives, under the Trainer's names."""
-    arguments = {}
+    arguments: dict[str, float] = {}
     for key, names in _OPTIMIZER_ARGUMENTS.items():
         value = _given(config, "optimizer", key)
         if value is not None and key == "betas":
