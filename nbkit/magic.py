@@ -1,20 +1,35 @@
-"""The `%%ranks` cell magic, and which `Ranks` it talks to."""
+"""Provide the `%%ranks` cell magic, and choose the ranks that it runs on."""
 
 import argparse
 import re
 import shlex
 import sys
 import weakref
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 from .errors import RankError, SetupError
 
-if TYPE_CHECKING:
-    from .ranks import Ranks
-
 USAGE = "%%ranks [--on 0,1] [--push a,b] [--pull c] [--expect REGEX]"
-_launched: "weakref.WeakKeyDictionary[Ranks, tuple[str, str]]" = weakref.WeakKeyDictionary()  # oldest first
-_newest: "Ranks | None" = None  # kept alive for the magic even if no variable holds it
+# Takes the code, the values to push, the names to pull and the ranks to run on. Returns each rank's pulled values.
+RunCell = Callable[[str, dict[str, Any], list[str], list[str] | None], list[Any]]
+
+
+@dataclass(eq=False)
+class _Launch:
+    """Record where a `Ranks` handle came from. This does not keep the handle alive."""
+
+    run_cell: "weakref.WeakMethod[RunCell]"
+    cell: str
+    run: str
+    by_user: bool  # otherwise `explore` started these ranks for itself
+    is_open: bool = True
+
+
+_launches: weakref.WeakKeyDictionary[Any, _Launch] = weakref.WeakKeyDictionary()  # by handle, oldest first
+_newest: dict[bool, object] = {}  # by `by_user`: the newest handle, kept alive even if no variable holds it
+_expected: _Launch | None = None  # where the user has reason to think that the next cell runs
 
 
 def _shell() -> Any:
@@ -22,24 +37,61 @@ def _shell() -> Any:
 
 
 def _this_cell() -> tuple[str, str]:
-    """The running cell (its id, or its code where the front end sends none), and this run of it."""
-    request = shell.get_parent() if hasattr(shell := _shell(), "get_parent") else {}
+    """Return the running cell's id, or its code where the front end sends none, and the id of this run of it."""
+    shell = _shell()
+    request = shell.get_parent() if hasattr(shell, "get_parent") else {}
     if request.get("header", {}).get("msg_type") != "execute_request":
         return "", ""
     return request["metadata"].get("cellId") or request["content"]["code"], request["header"]["msg_id"]
 
 
-def track(ranks: "Ranks") -> None:
-    global _newest
+def track(handle: object, run_cell: RunCell, by_user: bool) -> None:
+    """Note newly launched ranks. `run_cell` is the handle's method that runs a cell on them."""
+    global _expected
     register()
-    if ranks not in _launched:
-        _launched[ranks], _newest = _this_cell(), ranks
-
-
-def launched_by_this_cell() -> "list[Ranks]":
-    """Handles from earlier runs of the running cell. IPython's output history would keep them open for good."""
     cell, run = _this_cell()
-    return [ranks for ranks, origin in _launched.items() if cell and origin[0] == cell and origin[1] != run]
+    _launches[handle] = _Launch(weakref.WeakMethod(run_cell), cell, run, by_user)
+    _newest[by_user] = handle
+    if by_user:
+        _expected = _launches[handle]
+
+
+def set_open(handle: object, is_open: bool) -> None:
+    """Note that a handle's ranks were closed, or started again."""
+    if handle in _launches:
+        _launches[handle].is_open = is_open
+
+
+def launched_by_this_cell() -> list[Any]:
+    """Return the handles from earlier runs of the running cell. IPython's output history would keep them open."""
+    cell, run = _this_cell()
+    return [handle for handle, launch in _launches.items() if cell and launch.cell == cell and launch.run != run]
+
+
+def _target() -> RunCell:
+    """Choose the user's newest open ranks, and say so if they are not the ones expected.
+
+    An explorer's own ranks are chosen only if the user has never launched any.
+    """
+    global _expected
+    user_has_launched = True in _newest
+    for handle, launch in reversed(list(_launches.items())):
+        run_cell = launch.run_cell()
+        if run_cell is None or not launch.is_open or launch.by_user != user_has_launched:
+            continue
+        if launch is not _expected:
+            print(_announcement(repr(handle).splitlines()[0], launch), file=sys.stderr)
+            _expected = launch
+        return run_cell
+    raise SetupError("%%ranks needs open ranks. Call `nbkit.launch(...)` first, or `restart()` on closed ones.")
+
+
+def _announcement(name: str, launch: _Launch) -> str:
+    if not launch.by_user:
+        return f"%%ranks runs on the explorer's ranks ({name}). Each click there replaces them and their variables."
+    if _expected and _expected.is_open and _expected.run_cell():
+        return f"%%ranks now runs on newer ranks that were started again ({name})."
+    return f"%%ranks now runs on earlier ranks ({name}), because the newer ones were closed."
 
 
 class _Parser(argparse.ArgumentParser):
@@ -69,15 +121,15 @@ def _parse(line: str) -> argparse.Namespace:
 
 
 def _abridged(message: str) -> str:
-    """An expected error is there to be read: of a long run of frames or of like lines, keep both ends."""
-    message = re.sub(r"(?m)^(ZeRO pitfall [\w-]+ .*)(?:\n  .*)+", r"\1", message)  # whoever expects it knows the cause
+    """Shorten an expected error: drop a pitfall's advice, and the middle of a long run of frames or similar lines."""
+    message = re.sub(r"(?m)^(ZeRO pitfall [\w-]+ .*)(?:\n  .*)+", r"\1", message)
     frame = r'  File ".*\n(?:    .*\n)?'
     message = re.sub(rf"((?:{frame}){{2}})(?:{frame}){{2,}}((?:{frame}){{4}})", r"\1  …\n\2", message)
     return re.sub(r"((?:\t.*\n){2})(?:\t.*\n){2,}", r"\1\t…\n", message)
 
 
 def run_cell(line: str, cell: str) -> None:
-    """Run this cell on the newest open `Ranks`.
+    """Run this cell on the newest open `Ranks` that you launched.
 
         %%ranks [--on 0,1] [--push a,b] [--pull c] [--expect REGEX]
 
@@ -87,14 +139,12 @@ def run_cell(line: str, cell: str) -> None:
     --expect  pass only if the cell fails with an error that matches, and show that error
     """
     options, variables = _parse(line), _shell().user_ns
-    ranks = next((ranks for ranks in reversed(list(_launched)) if not ranks._closed), None)
-    if ranks is None:
-        raise SetupError("%%ranks needs open ranks. Call `nbkit.launch(...)` first.")
+    run_on_ranks = _target()
     if missing := [name for name in options.push if name not in variables]:
         raise SetupError(f"--push names {', '.join(missing)}, which the notebook has not defined.")
     pushed = {name: variables[name] for name in options.push}
     try:
-        values = ranks._execute("execute_cell", cell, pushed, options.pull, on=options.on or None)
+        values = run_on_ranks(cell, pushed, options.pull, options.on or None)
     except RankError as error:
         if not options.expect:
             raise
@@ -113,5 +163,6 @@ run_cell._ipython_magic_no_var_expand = True  # type: ignore[attr-defined]  # `{
 
 
 def register() -> None:
+    """Add `%%ranks` to the running IPython shell, if there is one."""
     if shell := _shell():
         shell.register_magic_function(run_cell, "cell", "ranks")

@@ -1,4 +1,4 @@
-"""Pictures of nbkit's DataFrames. Each returns a matplotlib `Figure`."""
+"""Draw nbkit's DataFrames. Each function returns a matplotlib `Figure`."""
 
 from .views.embeddings import embeddings
 from .views.memory import memory

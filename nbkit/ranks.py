@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import importlib.metadata
 import itertools
 import math
 import os
@@ -17,19 +18,23 @@ import pandas as pd
 from tqdm import tqdm
 
 from . import magic, pitfalls, verification
+from .columns import label
 from .config.cluster import SSH, Slurm
 from .config.facts import Facts
 from .config.feed import Feed, Place
 from .config.setup import Amount, Count, Index, Setup, validated
-from .errors import RankError, SetupError, name_ranks, one_of
+from .engines.deepspeed import releases
+from .errors import RankError, SetupError, name_ranks, one_of, suggest
 from .launcher import Request, Started, ask
 from .processes import interrupts
 from .processes.cluster import choose
 from .processes.console import StatusLine
-from .processes.devices import SHARED_GPUS
+from .processes.devices import SHARED_GPUS, Placement
 from .processes.group import Group
-from .table import EVENT_COLUMNS, assemble, label, to_table
+from .processes.pins import parse
+from .table import EVENT_COLUMNS, assemble, to_table
 from .views import summary
+from .views.source import Switches
 
 FINISH_STEP_SECONDS = 5.0  # how long an interrupt of `train` waits for the step under way
 
@@ -54,11 +59,28 @@ def launch(
     if not isinstance(setup, Setup | None):
         raise SetupError(f"launch takes a Setup, not a {type(setup).__name__}: launch(nbkit.Setup(model, ...)).")
     placement = choose(device, validated("world_size", world_size, Count), cluster)
+    return _launch(setup, placement, pins, by_user=True)
+
+
+def _launch(setup: Setup | None, placement: Placement, pins: Sequence[str], by_user: bool) -> "Ranks":
     earlier = magic.launched_by_this_cell()
+    _check_release(setup, placement, pins)
     request = Request(setup, placement, pins, [ranks._started.group for ranks in earlier])
     for ranks in earlier:
         ranks.close()
-    return Ranks(request)
+    ranks = Ranks(request)
+    magic.track(ranks, ranks._run_cell, by_user)
+    return ranks
+
+
+def _check_release(setup: Setup | None, placement: Placement, pins: Sequence[str], on_hosts: str = "") -> None:
+    """Refuse TP on a DeepSpeed that cannot build it. `on_hosts` is a cluster's own release, if that is known."""
+    if not setup or setup.tp == 1:
+        return
+    pinned = dict(pin.split("==") for pin in parse(pins))
+    installed = on_hosts if placement.cluster else importlib.metadata.version("deepspeed")
+    if version := pinned.get("deepspeed", installed):
+        releases.check_tp(version, setup.stage, setup.tp)
 
 
 class Ranks:
@@ -144,7 +166,7 @@ class Ranks:
         self._generation += 1
         self._steps = 0
         self._places: list[Place] = []
-        magic.track(self)
+        magic.set_open(self, True)
 
     @contextlib.contextmanager
     def _live(self) -> Iterator[Group]:
@@ -191,6 +213,9 @@ class Ranks:
             raise SetupError("run takes a string of code, or a function and its arguments.")
         return self._execute("execute", code_or_function, args, on=on, timeout=timeout)
 
+    def _run_cell(self, code: str, pushed: dict[str, Any], pulled: list[str], on: list[str] | None) -> list[Any]:
+        return self._execute("execute_cell", code, pushed, pulled, on=on)
+
     def _execute(self, how: str, *args: Any, on: Any, timeout: float | None = None) -> list[Any]:
         if on is not None:
             on = list(validated("on", on if hasattr(on, "__iter__") else [on], tuple[Index, ...]))
@@ -221,20 +246,30 @@ class Ranks:
 
         >>> ranks.partitions().groupby("global_rank").param_bytes.sum()
         """
-        answers = self._tables(validated("of", of, str))
-        rows = [answer["rows"] for answer in answers]
-        setup = self.setup.label if self.setup and answers[0]["own"] else next((r[0]["setup"] for r in rows if r), "")
-        return to_table(rows, label(setup, self.world_size))
+        table, _ = self._read(validated("of", of, str))
+        return table
 
-    def _tables(self, of: str) -> list[dict[str, Any]]:
+    def _read(self, of: str) -> tuple[pd.DataFrame, bool]:
+        """Return the table of `of`, and whether nbkit built `of` from the setup."""
         with self._lock:
-            last = self._started.group.last_answers
-            if not (answers := [tables[of] for tables in last if of in (tables or {})]):
-                with self._live() as group:
-                    return ask(group, "inspection:table", of, limit=math.inf)
-        if lost := set(range(self.world_size)) - {row["global_rank"] for a in answers for row in a["rows"][:1]}:
-            warnings.warn(f"The table lacks {name_ranks(lost)}, which could no longer answer.", stacklevel=3)
+            answers = self._last_answers(of) or self._ask("inspection:table", of, limit=math.inf)
+        rows = [answer["rows"] for answer in answers]
+        own = bool(self.setup and answers[0]["own"])
+        caption = self.setup.label if self.setup and own else next((r[0]["setup"] for r in rows if r), "")
+        return to_table(rows, label(caption, self.world_size)), own
+
+    def _last_answers(self, of: str) -> list[dict[str, Any]]:
+        """Return what the ranks said of `of` just before a failure stopped them; nothing while they run."""
+        answers = [tables[of] for tables in self._started.group.last_answers if of in (tables or {})]
+        answered = {row["global_rank"] for answer in answers for row in answer["rows"][:1]}
+        if answers and (lost := set(range(self.world_size)) - answered):
+            warnings.warn(f"The table lacks {name_ranks(lost)}, which could no longer answer.", stacklevel=4)
         return answers
+
+    def _events(self, of: str) -> list[list[tuple]]:
+        if answers := self._last_answers(of):
+            return [answer["events"] for answer in answers]
+        return self._ask("inspection:events", of, limit=math.inf)
 
     def trace(self, code: str | Callable | None = None, of: str = "engine") -> pd.DataFrame:
         """Every fetch, prefetch and release of `of`'s stage-3 parameters, during one `train` step or during `code`.
@@ -247,7 +282,7 @@ class Ranks:
         of, failure = validated("of", of, str), None
         not_stage_3 = SetupError(f"Stage 3 manages no parameter of {of}, so there is nothing to trace. Use stage=3.")
         with self._lock:
-            if code is None and all(row["status"] is None for row in self._tables(of)[0]["rows"]):
+            if code is None and not any(self._ask("inspection:has_stage_3", of)):
                 raise not_stage_3
             if code is None and not self.setup:
                 raise SetupError('These ranks are bare, so pass the code of a step: trace("trainer.train()").')
@@ -257,19 +292,19 @@ class Ranks:
                     self.train(1) if code is None else self.run(code)
                 except RankError as error:
                     failure = error
-                answers = self._tables(of)
+                by_rank = self._events(of)
             except (RankError, SetupError) as error:
                 raise failure or error from None
             finally:
                 if self._started.group.running:
                     self._ask("trace:stop")
-        events = pd.DataFrame([event for answer in answers for event in answer["events"]], columns=EVENT_COLUMNS)
+        events = pd.DataFrame([event for of_rank in by_rank for event in of_rank], columns=EVENT_COLUMNS)
         if failure:
             if (events.phase == "before").all():
                 raise failure
             events.attrs["error"] = str(failure)
             print(f"The trace ends where {name_ranks(failure.ranks)} failed: {failure.reasons[0]}", file=sys.stderr)
-        elif all(row["status"] is None for row in answers[0]["rows"]):
+        elif events.empty and not any(self._ask("inspection:has_stage_3", of)):
             raise not_stage_3
         return events
 
@@ -294,7 +329,12 @@ class Ranks:
         >>> ranks.gather("lm_head.weight").shape
         """
         names = [validated(name, value, str) for name, value in (("parameter", parameter), ("what", what), ("of", of))]
-        return assemble(self._ask("inspection:piece", *names, limit=math.inf))
+        pieces = [piece for piece in self._ask("inspection:piece", *names, limit=math.inf) if piece]
+        if not pieces:
+            table = self.partitions(of).drop_duplicates("parameter")
+            known = [*table.parameter, *itertools.chain.from_iterable(table.aliases)]
+            raise SetupError(f"{of} has no parameter {parameter!r}. {suggest(parameter, known, limit=5)}")
+        return assemble(pieces)
 
     def keep_gradients(self, on: bool = True) -> Self:
         """From now on, copy each engine's gradients to the host just before it steps, for `gather`'s `"last_grad"`.
@@ -355,6 +395,7 @@ class Ranks:
             if changes:
                 setup = (setup or Setup(changes["model"])).replace(**changes)
             before = self._request
+            _check_release(setup, before.placement, pins, "" if self.pins else self.versions["deepspeed"])
             request = Request(setup, before.placement.resized(size), pins, [self._started.group])
             self._started.group.stop(wait=self.device == "cuda")
             try:
@@ -379,6 +420,7 @@ class Ranks:
         """
         with self._lock:
             self._closed = True
+            magic.set_open(self, False)
             self._started.group.stop()
             self._request.release()
 
@@ -417,3 +459,61 @@ class Ranks:
 
     def _repr_html_(self) -> str:
         return self._summary(live=True).html()
+
+
+class LiveSource:
+    """Offer the object named `of` on live ranks to the explorer, as a `TableSource`."""
+
+    def __init__(self, ranks: Ranks, of: str) -> None:
+        self.handle, self._of = ranks, of
+        self._own = False
+
+    @classmethod
+    def launch(cls, setup: Setup, world_size: int, of: str) -> Self:
+        """Start ranks for the explorer alone. They do not take `%%ranks` from ranks that the user launched."""
+        return cls(_launch(setup, choose("auto", world_size, None), (), by_user=False), of)
+
+    def partitions(self) -> pd.DataFrame:
+        table, self._own = self.handle._read(self._of)
+        return table
+
+    def switches(self) -> Switches | None:
+        ranks, facts = self.handle, self.handle._facts
+        if not (self._own and ranks.setup and facts):
+            return None
+        return Switches(
+            setup=ranks.setup,
+            world_size=ranks.world_size,
+            world_sizes=list(range(1, 9)),
+            facts=facts,
+            can_step=True,
+            notes=[],
+            config=ranks.config,
+            adjustments=ranks.adjustments,
+            python=self._python(),
+        )
+
+    def apply(self, changes: dict[str, Any], step: bool) -> None:
+        ranks = self.handle
+        if changes or not ranks._started.group.running:
+            ranks.switch(**changes)
+        if step and not ranks._steps:
+            ranks.train(steps=1)
+
+    def _python(self) -> str:
+        """Return the code that launches ranks like these and reads their table."""
+        ranks = self.handle
+        names, arguments = ["Lora", "Setup", "launch"], ["setup", f"world_size={ranks.world_size}"]
+        if ranks.pins:
+            arguments.append(f"pins={list(ranks.pins)}")
+        if ranks.device == "sim":
+            arguments.append("device='sim'")
+        if cluster := ranks._request.placement.cluster:
+            names.append(type(cluster.spec).__name__)
+            arguments.append(f"cluster={cluster.spec!r}")
+        lines = [f"from nbkit import {', '.join(names)}", "", f"setup = {ranks.setup!r}"]
+        lines.append(f"ranks = launch({', '.join(arguments)})")
+        if ranks._steps:
+            lines.append(f"ranks.train(steps={ranks._steps})")
+        lines.append("table = ranks.partitions()")
+        return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""What the tests hold ranks against: one unpartitioned process, and the ranks' raw buffers."""
+"""Give the tests what they hold ranks against: one unpartitioned process, and the ranks' raw buffers."""
 
 import copy
 import math
@@ -13,7 +13,7 @@ engine = None  # in a function that runs on a rank, this is the rank's own
 
 
 def single_process(ranks):
-    """The setup's model with no DeepSpeed, in fp32."""
+    """Return the setup's model with no DeepSpeed, in fp32."""
     setup = ranks.setup
     torch.manual_seed(setup.seed)
     model = setup.model() if callable(setup.model) else AutoModelForCausalLM.from_pretrained(setup.source)
@@ -24,15 +24,16 @@ def single_process(ranks):
 
 
 def backward(model, ranks):
-    """The loss on the ranks' batches put together, and its gradients."""
+    """Run backward on the ranks' batches put together, and return the loss."""
     batches = ranks.run("batch")[:: ranks.setup.tp]
     model.zero_grad()
-    (loss := model(**{key: torch.cat([part[key] for part in batches]) for key in batches[0]}).loss).backward()
+    loss = model(**{key: torch.cat([part[key] for part in batches]) for key in batches[0]}).loss
+    loss.backward()
     return loss.item()
 
 
 def train(model, ranks, steps):
-    """Losses and gradient norms of AdamW."""
+    """Take AdamW steps. Returns the losses, the gradient norms and the optimizer."""
     trainable = [p for p in model.parameters() if p.requires_grad]
     optimizer = torch.optim.AdamW(trainable, lr=ranks.setup.lr or 1e-3, weight_decay=0)
     losses, norms = [], []
@@ -44,12 +45,12 @@ def train(model, ranks, steps):
 
 
 def rebuild(ranks):
-    """Every parameter, from each rank's raw buffers cut by the table's ranges. Checks that they tile it once."""
+    """Rebuild every parameter from each rank's raw buffers cut by the table's ranges. Checks that they tile it once."""
 
     def cut():
         table = nbkit.local_partitions(engine)
         weights, pieces, at = dict(engine.module.named_parameters()), {}, 0
-        # Stages 1 and 2 update one flat buffer, in which shares lie in the order of the weights in memory.
+        # Stages 1 and 2 update one flat buffer, in which shards lie in the order of the weights in memory.
         for row in sorted(table.itertuples(), key=lambda row: weights[row.parameter].data_ptr()):
             weight = weights[row.parameter]
             if hasattr(weight, "ds_tensor"):
@@ -82,7 +83,7 @@ def rebuild(ranks):
 
 
 def held_bytes(ranks):
-    """For each rank, all the floating-point memory alive in it, less buffers that belong to no parameter."""
+    """Return the floating-point memory alive in each rank, less buffers that belong to no parameter."""
 
     def count():
         import gc
@@ -105,3 +106,50 @@ def held_bytes(ranks):
         return sum(size for address, size in storages(tensors).items() if address not in left_out)
 
     return ranks.run(count)
+
+
+def check_bytes(ranks):
+    """Assert that the byte columns add up to the tensor memory that is alive in each rank."""
+    columns = ["param_bytes", "grad_bytes", "optimizer_bytes"]
+    listed = ranks.partitions().groupby("global_rank")[columns].sum().sum(axis=1)
+    padding = 5 * 4 * 2 * ranks.world_size  # a flat group is padded to twice the ranks, and there are up to 5 buffers
+    for in_table, held in zip(listed, held_bytes(ranks), strict=True):
+        assert 0 <= held - in_table <= padding, (held, in_table)
+
+
+def assert_near(found, expected, tolerance, what):
+    assert (found.float() - expected).norm() / expected.norm() < tolerance, what
+
+
+def check_against_one_process(ranks, steps=3):
+    """Assert that the table, `gather` and some steps agree with the unpartitioned model. Ends after a backward."""
+    model = single_process(ranks)
+    exact = ranks.setup.dtype == "fp32"
+    tolerance = 2e-3 if exact else 0.2
+    whole = rebuild(ranks)
+    assert whole.keys() == dict(model.named_parameters()).keys()
+    for name, weight in model.named_parameters():
+        torch.testing.assert_close(whole[name], weight.data, rtol=0 if exact else 1e-2, atol=0 if exact else 1e-6)
+    table = ranks.partitions().drop_duplicates("parameter").set_index("parameter")
+    assert table.trainable.to_dict() == {name: p.requires_grad for name, p in model.named_parameters()}
+    check_bytes(ranks)
+
+    losses, norms, optimizer = train(model, ranks, steps)
+    taken = ranks.train(steps)
+    torch.testing.assert_close(taken.loss.tolist(), losses, rtol=0, atol=2e-5 if exact else 1e-2)
+    torch.testing.assert_close(taken.grad_norm.tolist(), norms, rtol=1e-3 if exact else 3e-2, atol=0)
+    trained = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
+    sample = (trained[1], trained[-4], trained[-1])
+    for name, weight in sample:
+        assert_near(ranks.gather(name), weight.data, tolerance, name)
+        # Adam's update hides a wrong gradient scale; its first moment does not.
+        assert_near(ranks.gather(name, "exp_avg"), optimizer.state[weight]["exp_avg"], tolerance, name)
+    check_bytes(ranks)
+
+    ranks.run("engine.backward(engine(**batch).loss)")
+    check_bytes(ranks)
+    assert ranks.partitions().grad_bytes.sum() > 0
+    backward(model, ranks)
+    for name, weight in sample:
+        assert_near(ranks.gather(name, "grad"), weight.grad, tolerance, name)
+        assert_near(ranks.gather(name, "fp32"), weight.data, tolerance, name)

@@ -22,9 +22,9 @@ LAYERS = [
     {"verification", "magic"},
     {"launcher", "table", "plot"},
     {"views", "pitfalls", "worker"},
-    {"processes"},
+    {"processes", "engines"},
     {"config"},
-    {"errors"},
+    {"errors", "columns"},
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -1,1 +1,1 @@
-"""DataFrames in; figures and HTML out."""
+"""Turn DataFrames into figures, HTML and widgets."""

@@ -1,4 +1,4 @@
-"""What every figure is made on, and from."""
+"""Provide the figure class, and prepare tables for drawing."""
 
 import io
 import re
@@ -11,7 +11,7 @@ from .style import KINDS
 
 
 class Picture(Figure):
-    """A figure that a notebook shows without pyplot, whose global state is not safe on a widget's thread."""
+    """Show itself in a notebook without pyplot, whose global state is not safe on a widget's thread."""
 
     def png(self) -> bytes:
         self.savefig(buffer := io.BytesIO(), format="png", dpi=100, facecolor="white")
@@ -22,27 +22,63 @@ class Picture(Figure):
 
 
 def plain(text: str) -> str:
-    """Users' names stay text: matplotlib reads what is between dollar signs as a formula."""
+    """Escape dollar signs, between which matplotlib would read a formula."""
     return text.replace("$", r"\$")
 
 
 def unwrapped(name: str) -> str:
-    """The name that a parameter has with or without PEFT's wrappers."""
+    """Return the name that a parameter has with or without PEFT's wrappers."""
     return re.sub(r"^base_model\.model\.|(?<=\.)(base_layer|original_module|default)\.", "", name)
 
 
 def require(table: object, columns: list[str], source: str) -> None:
+    """Raise `SetupError` unless `table` has rows and these columns. `source` is the call that gives such a table."""
     if not (isinstance(table, pd.DataFrame) and len(table) and set(columns) <= set(table)):
         raise SetupError(f"Pass rows of `{source}`, with all its columns and at least one row.")
 
 
+def _filled(table: pd.DataFrame, column: str, fallback: pd.Series) -> pd.Series:
+    if column not in table:
+        return fallback
+    return table[column].astype(object).where(table[column].notna(), fallback)
+
+
+def completed(table: pd.DataFrame) -> pd.DataFrame:
+    """Fill in `source`, `engine`, `stage` and `grad_device` for rows that nbkit 0.1 saved without them.
+
+    The older columns cannot tell stage 1 from stage 2, so `stage` stays missing there.
+    """
+    if "source" in table and table.source.notna().all():
+        return table
+    require(table, ["host", "sharded", "status", "param_device", "optimizer_device"], "ranks.partitions()")
+    table = table.reset_index(drop=True)
+    missing = pd.Series(None, table.index, object)
+    stage = missing.mask(table.status.notna(), 3)
+    if not table.sharded.any():
+        stage = missing.mask(table.optimizer_device.notna(), 0)
+    # DeepSpeed keeps gradients with the optimizer state, or on the host if that state is on disk.
+    grad_device = _filled(table, "optimizer_device", table.param_device).mask(table.optimizer_device == "nvme", "cpu")
+    return table.assign(
+        source=_filled(table, "source", table.host.isna().map({True: "plan", False: "live"})),  # only a plan has none
+        engine=_filled(table, "engine", missing.mask(table.sharded, "deepspeed")),
+        stage=_filled(table, "stage", stage).astype("Int64"),
+        grad_device=_filled(table, "grad_device", grad_device),
+    )
+
+
 def panels(*tables: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
-    """Each setup's rows, with what its label does not share with the others."""
+    """Return a title and the rows for each setup. A title is the part of the caption that the others lack."""
     for table in tables or [None]:
         require(table, ["parameter", "global_rank", "setup", *KINDS], "ranks.partitions()")
-    found = [(str(label), rows) for table in tables for label, rows in table.groupby("setup", sort=False)]
+    found = []
+    for table in tables:
+        for label, rows in table.groupby("setup", sort=False, dropna=False):
+            if rows.duplicated(["parameter", "global_rank"]).any():
+                raise SetupError(f"Two tables are labelled {label!r}. Tell them apart with `table.assign(setup=...)`.")
+            found.append((str(label), completed(rows)))
+    common = set.intersection(*(set(label.split(", ")) for label, _ in found))
+    titled = []
     for label, rows in found:
-        if rows.duplicated(["parameter", "global_rank"]).any():
-            raise SetupError(f"Two tables are labelled {label!r}. Tell them apart with `table.assign(setup=...)`.")
-    shared = set.intersection(*(set(label.split(", ")) for label, _ in found))
-    return [(", ".join(p for p in label.split(", ") if p not in shared) or label, rows) for label, rows in found]
+        own_parts = [part for part in label.split(", ") if part not in common]
+        titled.append((", ".join(own_parts) or label, rows))
+    return titled

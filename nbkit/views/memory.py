@@ -1,94 +1,145 @@
-"""Parameters, gradients and optimizer state, by rank and device."""
+"""Draw the bytes of parameters, gradients and optimizer state, by rank and device."""
 
-import re
 import textwrap
+from dataclasses import dataclass
 from typing import Annotated
 
 import pandas as pd
-from matplotlib.figure import Figure
+from matplotlib.axes import Axes
 from pydantic import ByteSize, Field
 
 from ..config.setup import validated
-from .figure import Picture, panels, plain
+from .figure import Picture, completed, panels, plain
 from .style import KINDS, PLAN_NOTE, byte_unit, format_bytes
 
 MAX_BARS = 16
+_HOST_DEVICES = ["cpu", "nvme"]
+
+
+@dataclass
+class _Panel:
+    title: str
+    rows: pd.DataFrame
+    held: pd.DataFrame  # bytes by (rank, device)
+
+    @property
+    def is_plan(self) -> bool:
+        return bool((self.rows.source == "plan").all())
+
+    @property
+    def has_accelerator(self) -> bool:
+        return self.is_plan or not self.held.index.isin(_HOST_DEVICES, level="device").all()
+
+    def loads(self, accelerator_only: bool) -> pd.Series:
+        """Return the bytes on each rank, or on each rank's accelerator."""
+        totals = self.held.sum(axis=1)
+        if accelerator_only:
+            totals = totals.mask(totals.index.isin(_HOST_DEVICES, level="device"), 0)
+        return totals.groupby("global_rank").sum()
+
+    def peak(self, accelerator_only: bool) -> tuple[int, int]:
+        """Return the least and the most that the fullest rank may need.
+
+        Stage 1 holds whole gradients before the step that its plan describes. The two figures differ only for a plan
+        that was saved without its stage, which may be 1 or 2.
+        """
+        load = self.loads(accelerator_only).max()
+        trainable = self.rows[self.rows.trainable]
+        if not self.is_plan or trainable.empty:
+            return load, load
+        at_stage_1 = load + trainable.groupby("global_rank").param_bytes.sum().max()
+        stage = trainable.stage.iloc[0]
+        if pd.isna(stage):
+            return load, at_stage_1
+        return (at_stage_1, at_stage_1) if stage == 1 else (load, load)
 
 
 def by_device(table: pd.DataFrame) -> pd.DataFrame:
-    """Bytes by (rank, device). Gradients count where the optimizer is, which is where DeepSpeed keeps their shards."""
-    optimizer = table.optimizer_device.fillna(table.param_device)
-    homes = {"param_bytes": table.param_device, "grad_bytes": optimizer, "optimizer_bytes": optimizer}
-    sums = {
-        column: table[column].groupby([table.global_rank, home.rename("device")]).sum()
-        for column, home in homes.items()
-    }
+    """Return the bytes of each kind, by (rank, device)."""
+    table = completed(table).reset_index(drop=True)
+    homes = {"param_bytes": "param_device", "grad_bytes": "grad_device", "optimizer_bytes": "optimizer_device"}
+    sums = {}
+    for column, home in homes.items():
+        devices = table[home].astype(object).where(table[home].notna(), table.param_device).rename("device")
+        sums[column] = table[column].groupby([table.global_rank, devices]).sum()
     return pd.DataFrame(sums).fillna(0).astype("int64").sort_index()
 
 
-def _loads(setups: list[tuple[str, pd.DataFrame]], planned: bool) -> tuple[str, list[pd.Series]]:
-    """Each setup's bytes by rank: on the accelerator where there are any, since it is that memory that runs out."""
-    totals = [held.sum(axis=1) for _, held in setups]
-    on_accelerator = [~total.index.isin(["cpu", "nvme"], level="device") for total in totals]
-    what = "accelerator" if planned or any(where.any() for where in on_accelerator) else "rank"
-    kept = (total * (where | (what == "rank")) for total, where in zip(totals, on_accelerator, strict=True))
-    return what, [total.groupby("global_rank").sum() for total in kept]
+def _what_fits(found: list[_Panel], accelerator_only: bool, capacity: int) -> str:
+    peaks = [panel.peak(accelerator_only) for panel in found]
+    fitting = []
+    for panel, (least, most) in zip(found, peaks, strict=True):
+        if most <= capacity:
+            fitting.append(panel.title)
+        elif least <= capacity:
+            fitting.append(f"{panel.title} (only if it is not stage 1, which this table does not record)")
+    if fitting:
+        return "; ".join(fitting)
+    least, most = min(peaks)
+    return f"nothing; it takes {'at least ' if least < most else ''}{format_bytes(least)}"
 
 
-def _whole_gradients(rows: pd.DataFrame) -> int:
-    """What stage 1 holds before the step that its plan describes."""
-    if not re.search(r", stage 1,.* plan$", rows.setup.iloc[0]):
-        return 0
-    return rows[rows.trainable].groupby("global_rank").param_bytes.sum().max()
-
-
-def _finding(what: str, fullest: list[tuple[int, str]], capacity: int | None) -> str:
-    least, most = format_bytes(min(fullest)[0]), format_bytes(max(fullest)[0])
+def _finding(found: list[_Panel], accelerator_only: bool, capacity: int | None) -> str:
+    what = "accelerator" if accelerator_only else "rank"
     if capacity:
-        verdict = "; ".join(label for size, label in fullest if size <= capacity) or f"nothing; it takes {least}"
+        verdict = _what_fits(found, accelerator_only, capacity)
         return f"What fits in {format_bytes(capacity)} on the fullest {what}, before activations: {verdict}"
+    fullest = sorted((panel.loads(accelerator_only).max(), panel.title) for panel in found)
+    least, most = format_bytes(fullest[0][0]), format_bytes(fullest[-1][0])
     if least == most:
         return f"The fullest {what} holds {most}"
-    return f"The fullest {what} holds {least} with {min(fullest)[1]}, against {most} at worst"
+    return f"The fullest {what} holds {least} with {fullest[0][1]}, against {most} at worst"
 
 
-def memory(*tables: pd.DataFrame, capacity: float | str | None = None) -> Figure:
-    """Parameters, gradients and optimizer state by rank and device, with several setups side by side.
+def _draw(axes: Axes, held: pd.DataFrame, scale: int, capacity: int | None) -> None:
+    bottom = 0
+    for column, (name, colour, hatch) in KINDS.items():
+        heights = held[column].to_numpy() / scale
+        bars = axes.bar(range(len(held)), heights, 0.7, bottom, label=name, fc=colour, ec="white", hatch=hatch)
+        bottom = bottom + heights
+    totals = [format_bytes(total) for total in held.sum(axis=1)]
+    axes.bar_label(bars, totals, fontsize=8, padding=3, bbox={"fc": "white", "ec": "none", "pad": 0.8})
+    if capacity:
+        axes.axhline(capacity / scale, color="black", ls="--", lw=1, label=f"capacity, {format_bytes(capacity)}")
+    axes.set_xticks(range(len(held)), [f"rank {rank}\n{device}" for rank, device in held.index], fontsize=8)
+    axes.set_xlim(-0.7, len(held) - 0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def memory(*tables: pd.DataFrame, capacity: float | str | None = None) -> Picture:
+    """Draw parameters, gradients and optimizer state by rank and device, with several setups side by side.
 
     `capacity` is one device's memory, in bytes or as `"80 GiB"`. Plans, and many ranks, show their fullest rank.
 
     >>> nbkit.plot.memory(*(ranks.switch(stage=stage).partitions() for stage in range(4)), capacity="2 MiB")
     """
     room = validated("capacity", capacity, Annotated[ByteSize, Field(ge=1024)] | None)
-    found = panels(*tables)
-    setups = [(label, by_device(rows.reset_index(drop=True))) for label, rows in found]
-    planned = [rows.setup.iloc[0].endswith(", plan") for _, rows in found]
-    what, loads = _loads(setups, any(planned))
-    peaks = [load.max() + _whole_gradients(rows) * bool(room) for load, (_, rows) in zip(loads, found, strict=True)]
-    finding = _finding(what, list(zip(peaks, (label for label, _ in found), strict=True)), room)
-    if sum(len(held) for _, held in setups) > MAX_BARS or all(planned):
-        setups = [(label, held.loc[[load.idxmax()]]) for (label, held), load in zip(setups, loads, strict=True)]
-    widths = [max(1.7, 0.72 * len(held)) for _, held in setups]
-    figure = Picture(figsize=(width := max(6.4, 0.8 + sum(widths)), 4.0), layout="constrained")
-    tallest = max(room or 0, *(held.sum(axis=1).max() for _, held in setups))
+    found = [_Panel(title, rows, by_device(rows)) for title, rows in panels(*tables)]
+    planned = [panel.is_plan for panel in found]
+    accelerator_only = any(panel.has_accelerator for panel in found)  # since it is that memory that runs out
+    shown = [panel.held for panel in found]
+    if sum(len(held) for held in shown) > MAX_BARS or all(planned):
+        shown = [panel.held.loc[[panel.loads(accelerator_only).idxmax()]] for panel in found]
+
+    widths = [max(1.7, 0.72 * len(held)) for held in shown]
+    width = max(6.4, 0.8 + sum(widths))
+    figure = Picture(figsize=(width, 4.0), layout="constrained")
+    tallest = max(room or 0, *(held.sum(axis=1).max() for held in shown))
     scale, unit = byte_unit(tallest)
-    all_axes = figure.subplots(1, len(setups), sharey=True, squeeze=False, width_ratios=widths)[0]
-    for axes, share, (label, held) in zip(all_axes, widths, setups, strict=True):
-        bottom = 0
-        for column, (name, colour, hatch) in KINDS.items():
-            heights = held[column].to_numpy() / scale
-            bars = axes.bar(range(len(held)), heights, 0.7, bottom, label=name, fc=colour, ec="white", hatch=hatch)
-            bottom = bottom + heights
-        totals = [format_bytes(total) for total in held.sum(axis=1)]
-        axes.bar_label(bars, totals, fontsize=8, padding=3, bbox={"fc": "white", "ec": "none", "pad": 0.8})
-        if room:
-            axes.axhline(room / scale, color="black", ls="--", lw=1, label=f"capacity, {format_bytes(room)}")
-        axes.set_xticks(range(len(held)), [f"rank {rank}\n{device}" for rank, device in held.index], fontsize=8)
-        axes.set_xlim(-0.7, len(held) - 0.3)
-        axes.set_title(textwrap.fill(plain(label), int(11 * share * width / (0.8 + sum(widths)))), fontsize=9)
-        axes.spines[["top", "right"]].set_visible(False)
-    ylabel = f"{'planned' if all(planned) else 'held now'} ({unit})"
-    all_axes[0].set(ylabel=ylabel, ylim=(0, 1.12 * max(tallest, 1) / scale))
+    all_axes = figure.subplots(1, len(found), sharey=True, squeeze=False, width_ratios=widths)[0]
+    for axes, own_width, panel, held in zip(all_axes, widths, found, shown, strict=True):
+        _draw(axes, held, scale, room)
+        characters = int(11 * own_width * width / (0.8 + sum(widths)))
+        axes.set_title(textwrap.fill(plain(panel.title), characters), fontsize=9)
+
+    if all(planned):
+        quantity = "planned"
+    elif any(planned):
+        quantity = "planned or held now"
+    else:
+        quantity = "held now"
+    all_axes[0].set(ylabel=f"{quantity} ({unit})", ylim=(0, 1.12 * max(tallest, 1) / scale))
+    finding = _finding(found, accelerator_only, room)
     figure.suptitle(textwrap.fill(plain(finding), int(11 * width)), x=0.01, ha="left", fontsize=11)
     note = textwrap.fill(PLAN_NOTE, int(16 * width)) if any(planned) else None
     handles = all_axes[0].get_legend_handles_labels()

@@ -1,4 +1,4 @@
-"""Who owns which slice of which parameter."""
+"""Draw which rank owns which slice of which parameter."""
 
 import math
 import re
@@ -7,7 +7,6 @@ from collections import defaultdict
 from typing import Any
 
 import pandas as pd
-from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import PercentFormatter
 
@@ -22,22 +21,25 @@ Segment = tuple[float, float, tuple[int, ...]]  # from, to (as fractions of a li
 
 
 def fold(name: str) -> str:
-    """`layers.*.mlp.up_proj.weight` for that weight in any layer, without PEFT's wrappers."""
+    """Return `layers.*.mlp.up_proj.weight` for that weight in any layer, without PEFT's wrappers."""
     return re.sub(r"(?<=\.)\d+(?=\.)", "*", unwrapped(name))
 
 
 def _segments(rows: list[Any]) -> list[Segment]:
-    """One parameter's ranges. TP slices lie side by side; ranks that hold the same range share a segment."""
+    """Return one parameter's segments. TP slices lie side by side, and ranks with the same range are one segment."""
     sizes = {row.tp_rank: math.prod(row.tp_shape) for row in rows if not pd.isna(row.tp_dim)}
     owners = defaultdict(list)
     for row in rows:
         if row.shard_numel:
-            start = row.shard_start + sum(sizes.get(k, sizes[row.tp_rank]) for k in range(row.tp_rank if sizes else 0))
+            start = row.shard_start
+            if sizes:  # a slice whose rows are not in the table is taken to be as large as this one
+                start += sum(sizes.get(earlier, sizes[row.tp_rank]) for earlier in range(row.tp_rank))
             owners[start / row.numel, (start + row.shard_numel) / row.numel].append(row.global_rank)
     return [(start, end, tuple(ranks)) for (start, end), ranks in sorted(owners.items())]
 
 
 def _end_to_end(layers: list[list[Segment]]) -> list[Segment]:
+    """Put several layers on one line, and merge neighbouring segments of the same ranks."""
     line: list[Segment] = []
     for i, segments in enumerate(layers):
         for start, end, ranks in segments:
@@ -49,19 +51,27 @@ def _end_to_end(layers: list[list[Segment]]) -> list[Segment]:
 
 
 def lines(table: pd.DataFrame) -> dict[tuple[str, tuple], tuple[list[Segment], str, int]]:
-    """For each folded parameter of one setup: its segments, a note on its size, and its elements."""
+    """Return (segments, note, number of elements) for each folded parameter of one setup."""
     folded: dict[tuple[str, tuple], dict[str, list]] = defaultdict(lambda: defaultdict(list))
     for row in table.itertuples():
         folded[fold(row.parameter), row.full_shape][row.parameter].append(row)
     result = {}
     for (name, shape), parameters in folded.items():
         layers = [_segments(rows) for rows in parameters.values()]
-        first, alike = next(iter(parameters.values()))[0], all(layer == layers[0] for layer in layers)
+        first = next(iter(parameters.values()))[0]
+        alike = all(layer == layers[0] for layer in layers)
         notes = ["×".join(map(str, shape)) or "scalar"]
-        notes += [f"{len(layers)} layers " + ("alike" if alike else "end to end")] * (len(layers) > 1)
-        notes += [f"TP dim {first.tp_dim}"] * (not pd.isna(first.tp_dim)) + ["frozen"] * (not first.trainable)
-        notes += ["tied"] * bool(first.aliases)
-        result[name, shape] = layers[0] if alike else _end_to_end(layers), ", ".join(notes), first.numel * len(layers)
+        if len(layers) > 1:
+            notes.append(f"{len(layers)} layers {'alike' if alike else 'end to end'}")
+        if not pd.isna(first.tp_dim):
+            notes.append(f"TP dim {first.tp_dim}")
+        frozen = sum(not rows[0].trainable for rows in parameters.values())
+        if frozen:
+            notes.append("frozen" if frozen == len(layers) else f"{frozen} frozen")
+        if first.aliases:
+            notes.append("tied")
+        segments = layers[0] if alike else _end_to_end(layers)
+        result[name, shape] = segments, ", ".join(notes), first.numel * len(layers)
     return result
 
 
@@ -84,7 +94,7 @@ def _label(axes: Any, x: float, y: int, text: str, **style: Any) -> None:
 
 
 def _oddities(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    """The parameters in a state that a failure leaves behind."""
+    """Return the parameters in each state that a failure leaves behind."""
     found = {"in flight": table[table.status == "INFLIGHT"], "empty": table[table.numel == 0]}
     return {state: rows.drop_duplicates("parameter") for state, rows in found.items() if len(rows)}
 
@@ -94,14 +104,18 @@ def _finding(table: pd.DataFrame) -> str:
         counts = (f"{len(r)} parameter{'s are' if len(r) > 1 else ' is'} {state}" for state, r in odd.items())
         return "; ".join(counts)
     owned = table.groupby("global_rank").shard_numel.sum()
-    share = owned.max() / max(table.drop_duplicates("parameter").numel.sum(), 1)
-    verb = "updates" if table.sharded.all() and table.status.isna().all() else "owns"
+    fraction = owned.max() / max(table.drop_duplicates("parameter").numel.sum(), 1)
+    # At stages 1 and 2 a rank stores every weight, and its range is only what it updates.
+    below_stage_3 = (table.engine == "deepspeed").all() and not table.stage.isin([3]).any()
+    verb = "updates" if table.sharded.all() and below_stage_3 else "owns"
     who = "each rank" if owned.min() > 0.99 * owned.max() else name_ranks([owned.idxmax()])
-    return f"{who} {verb} {share:.0%} of the elements"
+    return f"{who} {verb} {fraction:.0%} of the elements"
 
 
-def partitions(table: pd.DataFrame) -> Figure:
-    """Who owns which slice of which parameter. Repeated layers fold into one line; setups stand side by side.
+def partitions(table: pd.DataFrame) -> Picture:
+    """Draw which rank owns which slice of which parameter. Repeated layers fold into one line.
+
+    The setups of a concatenated table stand side by side.
 
     >>> nbkit.plot.partitions(ranks.partitions())
     """
@@ -122,7 +136,7 @@ def partitions(table: pd.DataFrame) -> Figure:
                 _label(axes, 0.5, keys.index(key), f" {state} ", weight="bold", bbox=_PLATE)
         first = axes is figure.axes[0]
         axes.set_yticks(range(len(keys)), [plain(name[-60:]) if first else "" for name, _ in keys], fontsize=8)
-        left_out = f" (the {len(keys)} largest of {len(sizes)} kinds)" * (len(keys) < len(sizes))
+        left_out = f" (the {len(keys)} largest of {len(sizes)} kinds)" if len(keys) < len(sizes) else ""
         axes.set(xlim=(0, 1), ylim=(len(keys) - 0.5, -0.5), xlabel=f"position in the flattened parameter{left_out}")
         axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.tick_params(axis="y", length=0)

@@ -1,4 +1,4 @@
-"""One grammar for every picture: a rank and a kind of memory each keep their colour."""
+"""Give each rank and each kind of memory one colour in every picture, and format bytes."""
 
 import math
 
@@ -21,10 +21,12 @@ def rank_colour(rank: int) -> str:
 
 
 def byte_unit(size: float) -> tuple[int, str]:
+    """Return the bytes in the largest unit that `size` reaches, and that unit's name."""
     power = min(int(math.log2(max(abs(size), 1)) // 10), len(_UNITS) - 1)
     return 1024**power, _UNITS[power]
 
 
 def format_bytes(size: float) -> str:
     scale, unit = byte_unit(size)
-    return f"{size / scale:,.{0 if scale == 1 or abs(size) >= 100 * scale else 1}f} {unit}"
+    decimals = 0 if scale == 1 or abs(size) >= 100 * scale else 1
+    return f"{size / scale:,.{decimals}f} {unit}"

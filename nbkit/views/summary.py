@@ -1,4 +1,4 @@
-"""The text and HTML forms of `Ranks`."""
+"""Render `Ranks` as text and as HTML."""
 
 from dataclasses import dataclass
 from html import escape
@@ -13,8 +13,13 @@ _CELL = "text-align:left;padding:2px 12px 2px 0;white-space:nowrap"
 
 
 def bullets(title: str, items: list[str]) -> str:
+    """Return a folded HTML list, or nothing if there are no items."""
     rows = "".join(f"<li>{escape(item)}</li>" for item in items)
     return f"<details><summary>{escape(title)} ({len(items)})</summary><ul>{rows}</ul></details>" if items else ""
+
+
+def _html_row(tag: str, cells: list[str]) -> str:
+    return "<tr>" + "".join(f'<{tag} style="{_CELL}">{cell}</{tag}>' for cell in cells) + "</tr>"
 
 
 @dataclass
@@ -36,7 +41,8 @@ class Summary:
         count, devices = len(self.devices), ", ".join(dict.fromkeys(self.devices))
         versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
         pinned = f" (pinned: {', '.join(self.pins)})" if self.pins else ""
-        return [f"{count} rank{'s' * (count > 1)} on {devices}, over {self.backend}", versions + pinned]
+        ranks = "1 rank" if count == 1 else f"{count} ranks"
+        return [f"{ranks} on {devices}, over {self.backend}", versions + pinned]
 
     def text(self) -> str:
         return "\n  ".join([self._headline(), *self._details(), *(f"adjusted: {note}" for note in self.adjustments)])
@@ -59,10 +65,7 @@ class Summary:
             head += ["GPU", "free", "allocated", "peak"]
             for row, gpu in zip(rows, self.gpus, strict=True):
                 row += [escape(gpu["name"]), *(format_bytes(gpu[key]) for key in ("free", "allocated", "peak"))]
-        lines = [
-            "<tr>" + "".join(f'<{tag} style="{_CELL}">{cell}</{tag}>' for cell in cells) + "</tr>"
-            for tag, cells in (("th", head), *(("td", row) for row in rows))
-        ]
+        lines = [_html_row("th", head), *(_html_row("td", row) for row in rows)]
         return f'<table style="margin:6px 0;table-layout:auto">{"".join(lines)}</table>'
 
     def html(self) -> str:

@@ -1,4 +1,4 @@
-"""The partition table, and the change between two of them, as bounded HTML."""
+"""Render the partition table, and the change between two of them, as bounded HTML."""
 
 import re
 from html import escape
@@ -14,7 +14,7 @@ _SHOWN = ["parameter", "global_rank", "full_shape", "tp_shape", "local_shape", "
 
 
 def _html(frame: pd.DataFrame) -> str:
-    head, body = frame.astype(object).fillna("").to_html(index=False, border=0).split("<tbody>")
+    head, body = frame.astype(object).where(frame.notna(), "").to_html(index=False, border=0).split("<tbody>")
     head = head.replace("_", "_<br>")  # the headings are wider than their numbers
     body = re.sub(r"(?<=[._])(?=[a-z])", "<wbr>", body)  # names wrap, where the last columns would be cut off
     # JupyterLab styles a table only inside this class.
@@ -23,11 +23,10 @@ def _html(frame: pd.DataFrame) -> str:
 
 
 def rows_html(table: pd.DataFrame, text: str = "", rank: int | None = None, limit: int = MAX_ROWS) -> str:
-    """The rows whose name, aliases or status contain every word of `text`."""
+    """Render the rows whose name, aliases or status contain every word of `text`."""
     rows = table if rank is None else table[table.global_rank == rank]
-    searched = (
-        rows.parameter + " " + rows.aliases.map(" ".join).astype(str) + " " + rows.status.fillna("")
-    ).str.lower()
+    aliases = rows.aliases.map(" ".join).astype(str)
+    searched = (rows.parameter + " " + aliases + " " + rows.status.fillna("")).str.lower()
     for word in text.lower().split():
         rows = rows[searched[rows.index].str.contains(word, regex=False)]
     shown = rows[[*_SHOWN, "trainable", *KINDS]].head(limit)
@@ -38,17 +37,28 @@ def rows_html(table: pd.DataFrame, text: str = "", rank: int | None = None, limi
     return f"<div>{len(shown):,} of {len(rows):,} rows</div>{_html(shown)}"
 
 
+def _fullest_rank(table: pd.DataFrame) -> pd.Series:
+    held = table.groupby("global_rank")[list(KINDS)].sum()
+    return held.loc[held.sum(axis=1).idxmax()]
+
+
+def _percent_change(old: int, new: int) -> str:
+    if old:
+        return f"{(new - old) / old:+.0%}"
+    return "new" if new else ""
+
+
 def change_html(before: pd.DataFrame | None, after: pd.DataFrame) -> str:
+    """Render how the fullest rank's memory and the parameters' layouts differ between two tables."""
     if before is None:
         return "Change a switch to compare two setups."
-    old, new = (table.groupby("global_rank")[list(KINDS)].sum() for table in (before, after))
-    old, new = (held.loc[held.sum(axis=1).idxmax()] for held in (old, new))
+    old, new = _fullest_rank(before), _fullest_rank(after)
     memory = pd.DataFrame(
         {
             "on the fullest rank": [name for name, _, _ in KINDS.values()],
             "before": old.map(format_bytes).to_numpy(),
             "now": new.map(format_bytes).to_numpy(),
-            "change": [f"{(b - a) / a:+.0%}" if a else "new" if b else "" for a, b in zip(old, new, strict=True)],
+            "change": [_percent_change(a, b) for a, b in zip(old, new, strict=True)],
         }
     )
     columns = ["global_rank", "tp_shape", "local_shape", "shard_start", "shard_numel", "trainable"]

@@ -1,6 +1,7 @@
-"""Which parameters are whole when, and how many bytes that makes."""
+"""Draw which parameters are whole when, and how many bytes that makes."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -20,14 +21,25 @@ _STATES = {  # after each event: name, colour, hatch
 
 
 def _spans(events: pd.DataFrame, end: float) -> Iterator[tuple[str, str, float, float]]:
+    """Yield (parameter, state, start, stop) for each stretch of time in which a parameter takes memory."""
     for name, rows in events.groupby("parameter", sort=False):
         for event, start, stop in zip(rows.event, rows.time, [*rows.time[1:], end], strict=True):
             if event != "release":
                 yield str(name), "wait" if event == "held" else event, start, stop
 
 
+def _gathered_bytes(events: pd.DataFrame) -> pd.Series:
+    """Return the bytes of all gathered parameters after each event."""
+    after = events.bytes.where(events.event != "release", 0)
+    # In a part of a trace, a parameter may be whole before its first row.
+    already_whole = ~events.parameter.duplicated() & events.event.isin(["wait", "release"])
+    at_start = events.bytes.where(already_whole, 0)
+    before = after.groupby(events.parameter).shift().fillna(at_start)
+    return at_start.sum() + (after - before).cumsum()
+
+
 def trace(events: pd.DataFrame) -> Figure:
-    """A timeline of which parameters are whole on the lowest rank in `events`, over the bytes that it has gathered.
+    """Draw when each parameter is whole on the lowest rank in `events`, and the bytes that this rank has gathered.
 
     >>> nbkit.plot.trace(ranks.trace())
     """
@@ -46,7 +58,7 @@ def trace(events: pd.DataFrame) -> Figure:
     for state, found in bars.items():
         y, width, thickness, left = zip(*found, strict=True)
         timeline.barh(y, width, thickness, left, fc=_STATES[state][1], hatch=_STATES[state][2], ec="white", lw=0)
-    shown = range(0, len(names), -(-len(names) // MAX_LABELS))
+    shown = range(0, len(names), math.ceil(len(names) / MAX_LABELS))
     timeline.set_yticks(shown, [plain(unwrapped(names[y])[-50:]) for y in shown], fontsize=7)
     timeline.set(ylim=(len(names) - 0.5, -0.5), xlim=(0, end))
     for phase, rows in itertools.groupby(events[events.phase != "before"].itertuples(), lambda row: row.phase):
@@ -55,10 +67,7 @@ def trace(events: pd.DataFrame) -> Figure:
             axes.axvline(times[0], color="#999999", lw=0.6, zorder=0)
         if times[-1] - times[0] > 0.05 * end or phase == "step":
             timeline.annotate(phase, (times[0], 1.005), xycoords=("data", "axes fraction"), fontsize=8)
-    # In a part of a trace, a parameter may be whole before its first row.
-    whole = (events.event != "release") * events.bytes
-    early = (~events.parameter.duplicated() & events.event.isin(["wait", "release"])) * events.bytes
-    gathered = early.sum() + (whole - whole.groupby(events.parameter).shift().fillna(early)).cumsum()
+    gathered = _gathered_bytes(events)
     scale, unit = byte_unit(gathered.max())
     total.fill_between([*events.time, end], [*gathered / scale, gathered.iloc[-1] / scale], step="post", fc="#56B4E9")
     total.set(xlabel="time (ms)", ylabel=f"gathered ({unit})", ylim=(0, None))
@@ -67,7 +76,8 @@ def trace(events: pd.DataFrame) -> Figure:
     moved = events[events.event.isin(["fetch", "prefetch"]) & (events.phase != "before")]
     title = f"Rank {rank} gathers {format_bytes(moved.bytes.sum())}, and holds {format_bytes(gathered.max())} at most"
     open_ended = (events.groupby("parameter").event.last() == "prefetch").sum()
-    title += f". When it fails, nobody has waited for {open_ended} of its prefetches" * failed
+    if failed:
+        title += f". When it fails, nobody has waited for {open_ended} of its prefetches"
     figure.suptitle(title, x=0.01, ha="left", fontsize=11)
     handles = [Patch(fc=colour, hatch=hatch, ec="white", label=name) for name, colour, hatch in _STATES.values()]
     figure.legend(handles=handles, loc="outside lower center", ncols=3, frameon=False, fontsize=8)

@@ -1,4 +1,4 @@
-"""What `verify` found, as a sentence and as a picture."""
+"""Show what `verify` found, as a sentence and as a picture."""
 
 import textwrap
 
@@ -13,6 +13,7 @@ FLOOR, CEILING = 1e-9, 1e2
 
 
 def verdict(report: pd.DataFrame) -> str:
+    """Return one sentence on whether the ranks agree with one process, and where they first differ."""
     wrong = report[~report.ok & (report.problem != "was not compared")]
     if report.ok.all():
         return f"All {len(report)} parameters agree with one unpartitioned process."
@@ -23,7 +24,7 @@ def verdict(report: pd.DataFrame) -> str:
 
 
 def verify(report: pd.DataFrame) -> Figure:
-    """How far each parameter's gradient and update are from one process's. Repeated layers fold into one line.
+    """Draw how far each parameter's gradient and update are from one process's. Repeated layers are one line.
 
     >>> nbkit.plot.verify(ranks.verify())
     """

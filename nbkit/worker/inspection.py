@@ -4,12 +4,12 @@ import contextlib
 import functools
 from typing import Any
 
-import torch
-
+from ..columns import Piece
+from ..engines import Shard
+from ..engines.deepspeed.shards import module_of
 from ..errors import SetupError, suggest
 from ..processes.pickling import NAMESPACE
-from . import gradients, partitions, trace
-from .shares import Share
+from . import partitions, trace
 
 _WHEN = {
     "grad": "a parameter that the loss uses has one from the last `backward` of an accumulation until `step`. "
@@ -22,7 +22,7 @@ def _readable_names() -> list[str]:
     return [name for name, thing in list(NAMESPACE.items()) if partitions.is_readable(thing)]
 
 
-def _find(name: str) -> Any:
+def _find(name: str) -> object:
     first, *attributes = name.split(".")
     try:
         return functools.reduce(getattr, attributes, NAMESPACE[first])
@@ -32,64 +32,61 @@ def _find(name: str) -> Any:
         raise SetupError(f"The ranks have no {name!r}. {advice}") from None
 
 
+def _shards(name: str) -> list[Shard]:
+    engine, obj = partitions.unwrap(_find(name))
+    return list(engine.shards(obj))
+
+
+def _module(name: str) -> Any:
+    _, obj = partitions.unwrap(_find(name))
+    return module_of(obj)
+
+
 def table(name: str) -> dict[str, Any]:
-    """Its `rows`, whether it is nbkit's `own`, built from the setup, and the `events` of a trace under way."""
-    module, engine = partitions.unwrap(_find(name))
-    own = getattr(engine, "built_by_nbkit", False)
-    return {"rows": partitions.rows(module, engine), "own": own, "events": trace.events(module)}
+    """Return the `rows` of the object with this name, and whether it is nbkit's `own`, built from the setup."""
+    engine, obj = partitions.unwrap(_find(name))
+    shards = list(engine.shards(obj))
+    own = bool(shards) and all(shard.extra.get("built_by_nbkit") for shard in shards)
+    return {"rows": partitions.live_rows(obj, shards), "own": own}
 
 
 def every_table() -> dict[str, dict[str, Any]]:
+    """Return each readable object's table, and the `events` of a trace under way. The kernel keeps this last answer."""
     tables = {}
     for name in _readable_names():
         with contextlib.suppress(SetupError):
-            tables[name] = table(name)
+            tables[name] = table(name) | {"events": events(name)}
     return tables
 
 
+def has_stage_3(name: str) -> bool:
+    """Return whether stage 3 manages any parameter of the object with this name."""
+    return any("status" in shard.extra for shard in _shards(name))
+
+
 def start_trace(name: str) -> None:
-    trace.start(partitions.unwrap(_find(name))[0] if name.partition(".")[0] in NAMESPACE else None)
+    """Start a trace. The object need not exist yet, since the traced code may build it."""
+    exists = name.partition(".")[0] in NAMESPACE
+    trace.start(_module(name) if exists else None)
 
 
-def _held(engine: Any, weight: Any, share: Share, what: str) -> torch.Tensor | None:
-    if what == "weight":
-        # A gathered copy is what the forward pass uses, so it wins over the shard.
-        whole = not hasattr(weight, "ds_status") or weight.ds_status.name == "AVAILABLE"
-        return weight.detach().reshape(-1)[share.start :] if whole else weight.ds_tensor
-    if what == "grad":
-        return gradients.current(engine, share)
-    if what == "last_grad":
-        return gradients.last(engine, weight)
-    return share.master if what == "fp32" else share.states.get(what)
+def events(name: str) -> list[tuple]:
+    """Return what the trace under way has recorded of the object with this name."""
+    return trace.events(_module(name))
 
 
-def _piece(entry: tuple, values: torch.Tensor, what: str) -> tuple[dict, torch.Tensor | None]:
-    """A parameter's row, and the elements in that row's range; None if another rank sends the same ones."""
-    (name, *_), weight, share = entry
-    if any(partitions.tp_layout(weight).get(key) for key in ("sub_param_shape", "sub_param_sizes")):
-        raise SetupError(f"{name} is several matrices fused, which TP interleaves; gather cannot undo that.")
-    if values.numel() < share.numel or values.is_meta:
-        raise SetupError(f"The {what} of {name} is not in memory, but on NVMe or the meta device.")
-    row = partitions.row(*entry)
-    twin = (not row["sharded"] and row["dp_rank"] > 0) or (row["tp_dim"] is None and row["tp_rank"] > 0)
-    return row, None if twin else values[: share.numel]
+def piece(parameter: str, what: str, of: str) -> Piece | None:
+    """Return this rank's piece of a tensor, or None if it lacks the parameter, as another pipeline stage does."""
+    for shard in _shards(of):
+        if parameter not in shard.names:
+            continue
+        if what not in shard.tensors:
+            why = _WHEN.get(what, "optimizer state appears at the first step") if shard.trainable else "it is frozen"
+            raise SetupError(f"{parameter} has no {what!r} now: {why}. {suggest(what, shard.tensors)}")
+        return partitions.to_piece(shard, what)
+    return None
 
 
-def piece(parameter: str, what: str, of: str) -> tuple[dict, torch.Tensor | None]:
-    module, engine = partitions.unwrap(_find(of))
-    entries = {name: entry for entry in partitions.walk(module, engine) for name in entry[0]}
-    if parameter not in entries:
-        raise SetupError(f"{of} has no parameter {parameter!r}. {suggest(parameter, entries, limit=5)}")
-    _, weight, share = entries[parameter]
-    if (values := _held(engine, weight, share, what)) is None:
-        kinds = ["weight", "grad", "last_grad", "fp32", *share.states]
-        there = [kind for kind in kinds if _held(engine, weight, share, kind) is not None]
-        why = _WHEN.get(what, "optimizer state appears at the first step") if weight.requires_grad else "it is frozen"
-        raise SetupError(f"{parameter} has no {what!r} now: {why}. {suggest(what, there)}")
-    return _piece(entries[parameter], values, what)
-
-
-def every_piece(what: str) -> dict[str, tuple[dict, torch.Tensor | None]]:
-    module, engine = partitions.unwrap(_find("engine"))
-    found = ((entry, _held(engine, *entry[1:], what)) for entry in partitions.walk(module, engine))
-    return {entry[0][0]: _piece(entry, values, what) for entry, values in found if values is not None}
+def every_piece(what: str) -> dict[str, Piece]:
+    """Return this rank's piece of `what` for each of the engine's parameters that has one."""
+    return {shard.names[0]: partitions.to_piece(shard, what) for shard in _shards("engine") if what in shard.tensors}

@@ -1,4 +1,4 @@
-"""Let a pinned DeepSpeed start beside today's torch. Nothing here changes what it fetches, frees or clips."""
+"""Let an older DeepSpeed start beside today's torch. Nothing here changes what it fetches, frees or clips."""
 
 import collections
 import functools
@@ -22,16 +22,17 @@ ADJUSTMENT = (
 
 @functools.cache
 def is_old() -> bool:
+    """Return whether the DeepSpeed on this path needs `load`."""
     return Version(importlib.metadata.version("deepspeed")) < CURRENT
 
 
 def load() -> None:
-    """Import it without touching CUDA."""
+    """Import DeepSpeed without touching CUDA."""
     import numpy
     import torch._dynamo  # noqa: F401  # remembers whether Triton is there, so it has to look before Triton is hidden
     from torch.distributed.elastic.agent.server import api
 
-    # Names that it imports for its elastic agent and its autotuner, neither of which runs here.
+    # Names that DeepSpeed imports for its elastic agent and its autotuner, neither of which runs here.
     vars(api).setdefault("_get_socket_with_port", lambda: socket.create_server(("127.0.0.1", 0)))
     vars(numpy).setdefault("BUFSIZE", 8192)
 
@@ -42,18 +43,19 @@ def load() -> None:
     vars(info)["compatible_ops"] = collections.defaultdict(bool)
 
     triton = sys.modules.pop("triton", None)
-    sys.modules["triton"] = None  # type: ignore[assignment]  # or it imports Triton kernels, which query the GPU
+    sys.modules["triton"] = None  # type: ignore[assignment]  # hides the Triton kernels, which query the GPU
     try:
         importlib.import_module("deepspeed")
     finally:
         del sys.modules["triton"]
-        sys.modules.update({"triton": triton} if triton else {})
+        if triton:
+            sys.modules["triton"] = triton
     sys.modules["deepspeed.runtime.zero.parameter_offload"].print_rank_0 = lambda *_, **__: None  # type: ignore[attr-defined]
     _wait_for_every_gather()
 
 
 def _wait_for_every_gather() -> None:
-    """`_allgather_params_coalesced` starts a gather for each parameter and waits for the last one alone.
+    """Make `_allgather_params_coalesced` wait for each gather that it starts, and not for the last one alone.
 
     NCCL finishes them in order. gloo does not, so now and then a weight is wrong, with no error. Prefetches take
     another path, and stay asynchronous.

@@ -1,126 +1,147 @@
-"""This rank's rows of the partition table. Runs no collective and changes nothing."""
+"""Turn this rank's shards into rows of the partition table, and into pieces for `gather`. Runs no collective."""
 
-import gc
 import math
 import os
 import socket
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-from deepspeed import DeepSpeedEngine
-from deepspeed.utils import groups
 
+from ..columns import Piece, Row
+from ..engines import Engine, Shard
+from ..engines.deepspeed.shards import DeepSpeed, module_of
 from ..errors import SetupError
-from . import internals
-from .shares import Share, optimizer_shares, stored_share
+
+ENGINES: tuple[Engine, ...] = (DeepSpeed(),)  # the first one that owns an object reads it
 
 
-def is_readable(thing: Any) -> bool:
-    return isinstance(thing, torch.nn.Module) or isinstance(
-        vars(thing).get("model_wrapped") if hasattr(thing, "__dict__") else None, torch.nn.Module
+def _inside_trainer(thing: object) -> object:
+    """Return a Trainer's engine or model, or any other object as it is."""
+    return getattr(thing, "__dict__", {}).get("model_wrapped", thing)
+
+
+def is_readable(thing: object) -> bool:
+    """Return whether `thing` is an engine, a Trainer or a module."""
+    return any(engine.owns(_inside_trainer(thing)) for engine in ENGINES)
+
+
+def unwrap(thing: object) -> tuple[Engine, Any]:
+    """Return the reader for an engine, a Trainer or a module, and the object that it reads."""
+    obj = _inside_trainer(thing)
+    for engine in ENGINES:
+        if engine.owns(obj):
+            return engine, obj
+    raise SetupError(f"A {type(thing).__name__} has no partitions. Pass an engine, a Trainer or a module.")
+
+
+def _bytes_by_device(tensors: list[torch.Tensor]) -> dict[str, int]:
+    """Return the memory behind these tensors. Bytes that several views cover count once."""
+    dense = []
+    for tensor in tensors:
+        if tensor.is_sparse:  # the gradient of a sparse embedding
+            dense += [tensor._indices(), tensor._values()]
+        elif not tensor.is_meta:
+            dense.append(tensor)
+    totals: dict[str, int] = defaultdict(int)
+    counted_up_to: dict[str, int] = defaultdict(int)
+    for device, start, size in sorted((str(t.device), t.data_ptr(), t.nbytes) for t in dense):
+        first_new = max(start, counted_up_to[device])
+        totals[device] += max(0, start + size - first_new)
+        counted_up_to[device] = max(first_new, start + size)
+    return totals
+
+
+def _bytes(tensors: list[torch.Tensor]) -> int:
+    return sum(_bytes_by_device(tensors).values())
+
+
+def to_row(shard: Shard, *, global_rank: int, setup: str, host: str | None, source: str) -> Row:
+    """Return a shard's row of the table."""
+    param_bytes = _bytes(shard.buffers["param"])
+    # A master that is the weight itself counts as the weight.
+    optimizer_bytes = _bytes(shard.buffers["optimizer"] + shard.buffers["param"]) - param_bytes
+    gradients = _bytes_by_device(shard.buffers["grad"])
+    grad_bytes = sum(gradients.values())
+    return Row(
+        parameter=shard.names[0],
+        global_rank=global_rank,
+        dp_rank=shard.dp_rank,
+        tp_rank=shard.tp_rank,
+        full_shape=shard.full_shape,
+        numel=math.prod(shard.full_shape),
+        tp_shape=shard.tp_shape,
+        tp_dim=shard.tp_dim,
+        local_shape=shard.local_shape,
+        sharded=shard.sharded,
+        shard_start=shard.start,
+        shard_numel=shard.numel,
+        padding=shard.padding,
+        ds_id=cast(int | None, shard.extra.get("ds_id")),
+        status=cast(str | None, shard.extra.get("status")),
+        persistent=cast(bool | None, shard.extra.get("persistent")),
+        trainable=shard.trainable,
+        param_dtype=shard.dtype,
+        aliases=tuple(shard.names[1:]),
+        param_device=shard.param_device,
+        optimizer_device=shard.optimizer_device,
+        param_bytes=param_bytes,
+        grad_bytes=grad_bytes,
+        optimizer_bytes=optimizer_bytes,
+        setup=setup,
+        host=host,
+        engine=shard.engine,
+        stage=shard.stage,
+        source=source,
+        grad_device=max(gradients, key=lambda device: gradients[device]) if grad_bytes else None,
     )
 
 
-def _module_of(engine: Any) -> torch.nn.Module | None:
-    return vars(engine).get("_modules", {}).get("module")
-
-
-def unwrap(thing: Any) -> tuple[torch.nn.Module, Any]:
-    """The module of an engine, a Trainer or a module; and its engine, if it has one."""
-    if not is_readable(thing):
-        raise SetupError(f"A {type(thing).__name__} has no partitions. Pass an engine, a Trainer or a module.")
-    thing = thing if isinstance(thing, torch.nn.Module) else thing.model_wrapped
-    if isinstance(thing, DeepSpeedEngine):
-        if (module := _module_of(thing)) is None:
-            raise SetupError("This engine failed before it took the model. Look at the model itself instead.")
-        return module, thing
-    # At stages 1 and 2 only the optimizer knows the shares, and a module has no link to it.
-    own = set(map(id, thing.parameters()))
-    engines = [found for found in gc.get_objects() if issubclass(type(found), DeepSpeedEngine)]
-    engines = [e for e in engines if (module := _module_of(e)) is not None and own & set(map(id, module.parameters()))]
-    return thing, max(engines, key=lambda engine: vars(engine).get("nbkit_serial", 0), default=None)
-
-
-def names_by_parameter(module: torch.nn.Module) -> dict[Any, list[str]]:
-    names = defaultdict(list)
-    for name, parameter in module.named_parameters(remove_duplicate=False):
-        names[parameter].append(name)
-    return names
-
-
-def walk(module: torch.nn.Module, engine: Any) -> Iterator[tuple[list[str], Any, Share]]:
-    """Each parameter once: its names, itself and its share."""
-    internals.check()
-    shares = optimizer_shares(vars(engine).get("optimizer")) if engine is not None else {}
-    for parameter, its_names in names_by_parameter(module).items():
-        yield its_names, parameter, shares.get(id(parameter)) or stored_share(parameter)
-
-
-def _bytes(*tensors: Any, besides: tuple = ()) -> int:
-    """The memory behind these tensors and not behind those `besides`, counting what views share once."""
-    if besides:
-        return _bytes(*tensors, *besides) - _bytes(*besides)
-    spans = sorted((str(t.device), t.data_ptr(), t.nbytes) for t in tensors if t is not None and not t.is_meta)
-    total, reach = 0, {}  # type: int, dict[str, int]
-    for device, start, size in spans:
-        covered = max(start, reach.get(device, 0))
-        total += max(0, start + size - covered)
-        reach[device] = max(covered, start + size)
-    return total
-
-
-def tp_layout(parameter: Any) -> dict[str, Any]:
-    """What AutoTP noted of a parameter that it split; empty for any other."""
-    layout = getattr(parameter, "ds_autotp_universal_checkpoint_meta", None) or {}
-    return layout if layout.get("partition_dim") is not None and not layout.get("replicated") else {}
-
-
-def row(names: list[str], parameter: Any, share: Share) -> dict[str, Any]:
+def live_rows(obj: object, shards: list[Shard]) -> list[Row]:
+    """Return the rows of the shards that `obj` has in this process."""
+    caption = type(module_of(obj)).__name__
+    stages = {shard.stage for shard in shards}
+    if len(stages) == 1 and None not in stages:
+        caption += f", stage {stages.pop()}"
     rank = dist.get_rank() if dist.is_initialized() else 0
-    tp_group = getattr(groups, "_TENSOR_MODEL_PARALLEL_GROUP", None)
-    tp_size, tp_rank = (dist.get_world_size(tp_group), dist.get_rank(tp_group)) if tp_group else (1, 0)
-    dp_rank = rank // tp_size if share.group is None else dist.get_rank(share.group)
-    if share.group is not None and dist.get_world_size(share.group) == dist.get_world_size():
-        tp_rank = 0  # `zero.Init` came before AutoTP and spread it over every rank: one copy, not one a TP rank
-    layout, shard = tp_layout(parameter), getattr(parameter, "ds_tensor", None)
-    tp_shape = tuple(getattr(parameter, "ds_shape", parameter.shape))
-    full_shape = tuple(layout.get("original_shape") or layout.get("logical_shape") or tp_shape)
-    swapped_out = shard is not None and shard.numel() < shard.ds_numel  # a placeholder stands in for it
-    weights = (parameter.data, None if swapped_out else shard)
-    on_nvme = getattr(shard, "final_location", None) == "nvme"
-    return {
-        "parameter": names[0],
-        "global_rank": rank,
-        "dp_rank": dp_rank,
-        "tp_rank": tp_rank,
-        "full_shape": full_shape,
-        "numel": math.prod(full_shape),
-        "tp_shape": tp_shape,
-        "tp_dim": layout.get("partition_dim"),
-        "local_shape": tuple(parameter.shape),
-        "sharded": share.group is not None,
-        "shard_start": share.start,
-        "shard_numel": share.numel,
-        "padding": share.padding,
-        "ds_id": getattr(parameter, "ds_id", None),
-        "status": parameter.ds_status.name if hasattr(parameter, "ds_status") else None,
-        "persistent": getattr(parameter, "ds_persist", None),
-        "trainable": parameter.requires_grad,
-        "param_dtype": str(parameter.dtype).removeprefix("torch."),
-        "aliases": tuple(names[1:]),
-        "param_device": "nvme" if on_nvme else str((parameter if shard is None else shard).device),
-        "optimizer_device": share.optimizer_device,
-        "param_bytes": _bytes(*weights),
-        "grad_bytes": _bytes(parameter.grad, getattr(parameter, "grad_accum", None), *share.gradients),
-        "optimizer_bytes": _bytes(share.master, *share.states.values(), besides=weights),
-    }
-
-
-def rows(module: torch.nn.Module, engine: Any) -> list[dict[str, Any]]:
-    built = engine is not None and "_config" in vars(engine)
-    label = type(module).__name__ + (f", stage {int(engine.zero_optimization_stage())}" if built else "")
     host = os.environ.get("NBKIT_HOST") or socket.gethostname()
-    return [row(*entry) | {"setup": label, "host": host} for entry in walk(module, engine)]
+    return [to_row(shard, global_rank=rank, setup=caption, host=host, source="live") for shard in shards]
+
+
+def rows(engine: Engine, obj: object) -> list[Row]:
+    """Read `obj`, and return this process's rows."""
+    return live_rows(obj, list(engine.shards(obj)))
+
+
+def unscaled(gradient: torch.Tensor, loss_scale: float) -> torch.Tensor:
+    """Copy a gradient to the host, flat, in fp32 and without fp16's loss scale."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()  # gradients are reduced and offloaded on other streams
+    return gradient.to_dense().reshape(-1).to("cpu", torch.float32) / loss_scale
+
+
+def to_piece(shard: Shard, what: str) -> Piece:
+    """Return the shard's elements of `what`, which has to be one of its tensors."""
+    name, values = shard.names[0], shard.tensors[what]
+    if shard.interleaved:
+        raise SetupError(
+            f"{name} is several matrices fused, which TP interleaves; gather cannot undo that. Use tp=1 to see it."
+        )
+    if values.numel() < shard.numel or values.is_meta:
+        raise SetupError(f"The {what} of {name} is not in memory, but on NVMe or the meta device.")
+    if shard.is_replica:
+        values = None
+    elif what == "grad":
+        values = unscaled(values, shard.grad_scale)
+    else:
+        values = values.reshape(-1)
+    return Piece(
+        parameter=name,
+        full_shape=shard.full_shape,
+        tp_shape=shard.tp_shape,
+        tp_dim=shard.tp_dim,
+        tp_rank=shard.tp_rank,
+        start=shard.start,
+        values=values,
+    )

@@ -1,4 +1,4 @@
-"""The partition table by arithmetic, over a model with no weights. Arrays here are [parameter, rank]."""
+"""Compute the partition table over a model with no weights. Arrays here are indexed by [parameter, rank]."""
 
 import dataclasses
 import math
@@ -10,14 +10,15 @@ import torch
 from deepspeed.runtime.swap_tensor.utils import MIN_AIO_BYTES
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
+from ..columns import Row, label
 from ..config.facts import Facts
 from ..config.files import leaves
 from ..config.resolve import Resolved
 from ..config.setup import OFFLOAD_KEYS, Setup, offload_device
+from ..engines.deepspeed.shards import names_by_parameter
 from ..errors import SetupError, one_of
 from . import schema, survey
 from .build import DTYPES
-from .partitions import names_by_parameter
 
 MAX_ROWS = 3_000_000
 _STATES = {"adam": 2, "adamw": 2, "lamb": 2, "lion": 1, "adagrad": 1, "sgd": 0}  # fp32 tensors for each weight
@@ -42,27 +43,29 @@ def _refuse_what_is_not_modelled(config: dict) -> None:
     for key, value in leaves(config):
         name = key.rpartition(".")[2]
         active = value and any(setting in key for setting in _NOT_MODELLED)
-        if (
-            active
-            or (name in ("zero_hpz_partition_size", "mics_shard_size") and value > 1)
-            or (key.endswith("offload_optimizer.ratio") and value < 1)
-        ):
+        smaller_groups = name in ("zero_hpz_partition_size", "mics_shard_size") and value > 1
+        partial_offload = key.endswith("offload_optimizer.ratio") and value < 1
+        if active or smaller_groups or partial_offload:
             raise SetupError(f"plan does not model {key}={value!r}. Delete it from the config, or launch real ranks.")
     if config["optimizer"]["type"].lower() not in _STATES:
         raise SetupError(f"plan knows the state of {one_of(_STATES)}, but not of {config['optimizer']['type']}.")
 
 
 def _constructed(module: torch.nn.Module) -> Iterator[torch.nn.Parameter]:
+    """Yield the parameters in the order in which `zero.Init` numbers them: children first."""
     for child in module.children():
         yield from _constructed(child)
     yield from module.parameters(recurse=False)
 
 
 def _tp_splits(model: Any, base: Any, setup: Setup, config: dict) -> Iterator[tuple[Any, tuple[int, list[int]]]]:
-    """The parameters of each layer that AutoTP replaces, with the dimension that it splits and the sizes."""
-    from deepspeed.module_inject.autotp_config import AutoTPConfig
-    from deepspeed.module_inject.tp_shard import AutoTPMeta, get_shard_size_list
-    from deepspeed.runtime.tensor_parallel.config import TPTrainingConfig
+    """Yield each parameter that AutoTP splits, with the dimension and the size of each slice."""
+    try:
+        from deepspeed.module_inject.autotp_config import AutoTPConfig
+        from deepspeed.module_inject.tp_shard import AutoTPMeta, get_shard_size_list
+        from deepspeed.runtime.tensor_parallel.config import TPTrainingConfig
+    except ImportError:
+        raise SetupError("A plan with TP needs DeepSpeed 0.20 or later. Install that, or use tp=1.") from None
 
     settings = TPTrainingConfig(**config["tensor_parallel"])
     rules = settings.get_partition_config_object() or AutoTPConfig(setup.tp, survey.tp_plan(base))
@@ -76,15 +79,15 @@ def _tp_splits(model: Any, base: Any, setup: Setup, config: dict) -> Iterator[tu
             continue
         if spec.shape is not None or type(module) is not torch.nn.Linear:
             raise SetupError(f"plan splits only plain linear layers, and the TP rules name {path}. Use tp=1.")
-        dim = int(spec.partition_type.value == "row")
+        dim = 1 if spec.partition_type.value == "row" else 0
         sizes = get_shard_size_list(module.weight.shape[dim], setup.tp, meta, path)
         yield module.weight, (dim, sizes)
-        if module.bias is not None and not dim:
+        if module.bias is not None and dim == 0:
             yield module.bias, (0, sizes)
 
 
 def _weights(setup: Setup, config: dict) -> tuple[list[_Weight], int]:
-    """In the model's order; and how many ids `zero.Init` has given out before `deepspeed.initialize`."""
+    """Return the weights in the model's order, and how many ids `zero.Init` gives out before `deepspeed.initialize`."""
     base = survey.skeleton(setup)
     early = list(_constructed(base)) if setup.stage == 3 and not callable(setup.model) else []
     early_ids = {parameter: i for i, parameter in reversed(list(enumerate(early)))}
@@ -92,7 +95,8 @@ def _weights(setup: Setup, config: dict) -> tuple[list[_Weight], int]:
     splits = dict(_tp_splits(model, base, setup, config)) if setup.tp > 1 else {}
     weights = []
     for parameter, its_names in names_by_parameter(model).items():
-        shape, (dim, sizes) = tuple(parameter.shape), splits.get(parameter, (None, ()))
+        shape = tuple(parameter.shape)
+        dim, sizes = splits.get(parameter, (None, ()))
         slices = [shape] * setup.tp if dim is None else [(*shape[:dim], n, *shape[dim + 1 :]) for n in sizes]
         early_id = early_ids.get(parameter) if dim is None else None
         weights.append(_Weight(its_names, shape, parameter.requires_grad, dim, slices, early_id))
@@ -100,53 +104,59 @@ def _weights(setup: Setup, config: dict) -> tuple[list[_Weight], int]:
 
 
 def _objects(values: Any) -> np.ndarray:
-    """A column of one object for each parameter, even if those are tuples."""
+    """Return a column of one object for each parameter, even if those are tuples."""
     return np.fromiter(values, object)[:, None]
 
 
 def _stage3(size: np.ndarray, dp_rank: np.ndarray, dp_size: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Each parameter is padded and cut into equal shards."""
-    shard = -(-size // dp_size)
+    """Return (start, numel, padding). Each parameter is padded and cut into equal shards."""
+    shard = (size + dp_size - 1) // dp_size
     numel = np.clip(size - shard * dp_rank, 0, shard)
     return shard * dp_rank, numel, shard - numel
 
 
 def _stage1_and_2(size: np.ndarray, dp_rank: np.ndarray, dp_size: int, order: list[int]) -> tuple[np.ndarray, ...]:
-    """The parameters in `order` lie end to end, and that is cut into equal pieces."""
+    """Return (start, numel). The parameters in `order` lie end to end, and that buffer is cut into equal pieces."""
     offset = np.zeros_like(size)
     offset[order] = size[order].cumsum(0) - size[order]
-    piece = -(-size[order].sum(0) // (2 * dp_size)) * 2
+    alignment = 2 * dp_size
+    padded = (size[order].sum(0) + alignment - 1) // alignment * alignment
+    piece = padded // dp_size
     start = np.clip(piece * dp_rank - offset, 0, size)
     return start, np.clip(piece * (dp_rank + 1) - offset, 0, size) - start
 
 
 def _persistent(size: np.ndarray, zero: Any) -> np.ndarray:
+    """Return which parameters stay gathered: the small ones, until their total reaches the model's limit."""
     kept, total = np.zeros(size.shape, bool), 0
     for i, sizes in enumerate(size):
         kept[i] = (sizes <= zero.param_persistence_threshold) & (total + sizes <= zero.model_persistence_threshold)
-        total = total + sizes * kept[i]
+        total = total + np.where(kept[i], sizes, 0)
     return kept
 
 
 def _bytes(setup: Setup, config: dict, size: np.ndarray, held: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Of a trainable parameter whose share, with its padding, is `held`."""
+    """Return (parameter, gradient, optimizer) bytes if it is trainable. `held` is the shard's length with padding."""
     width, optimizer = DTYPES[setup.dtype].itemsize, config["optimizer"]
     accumulation = config.get("data_types", {}).get("grad_accum_dtype") or setup.dtype
     wide = DTYPES[accumulation].itemsize
     states = _STATES[optimizer["type"].lower()] + sum(bool(optimizer.get("params", {}).get(k)) for k in _MORE_STATES)
-    master = setup.dtype != "fp32" or setup.stage in (1, 2) or setup.offload != "none"  # else it is the weight itself
+    if setup.dtype != "fp32" or setup.stage in (1, 2) or setup.offload != "none":
+        states += 1  # the fp32 master, which otherwise is the weight itself
     if setup.offloads("optimizer"):
-        gradients = held * (4 + wide * (setup.stage == 3))
+        gradients = held * (4 + wide if setup.stage == 3 else 4)
     elif setup.stage == 1 and (setup.dtype, accumulation) == ("bf16", "fp32"):  # another optimizer class
         gradients = (width + wide) * size
     elif setup.stage in (1, 2) and wide <= width:
-        gradients = wide * size * (held > 0)  # a rank keeps the whole gradient of a parameter that it has any part of
+        # A rank keeps the whole gradient of a parameter that it has any part of.
+        gradients = np.where(held > 0, wide * size, 0)
     else:
         gradients = wide * held
-    return width * (held if setup.stage == 3 else size), gradients, 4 * (states + master) * held
+    return width * (held if setup.stage == 3 else size), gradients, 4 * states * held
 
 
-def _columns(setup: Setup, config: dict, world_size: int) -> dict[str, Any]:
+def _columns(setup: Setup, config: dict, world_size: int) -> Row:
+    """Return the whole table as one `Row`, in which a value that differs between rows is an array."""
     weights, ids_given = _weights(setup, config)
     if len(weights) * world_size > MAX_ROWS:
         raise SetupError(
@@ -175,36 +185,49 @@ def _columns(setup: Setup, config: dict, world_size: int) -> dict[str, Any]:
     if homes["parameters"] == "nvme":  # a shard that is too small to be worth a read stays in memory
         smallest = max(MIN_AIO_BYTES, (config.get("aio") or {}).get("block_size", 0))
         param_device = np.where(param_bytes < smallest, "cpu", param_device)
-    columns = {
-        "parameter": _objects(w.names[0] for w in weights),
-        "global_rank": rank,
-        "dp_rank": dp_rank,
-        "tp_rank": np.where(early, 0, rank % setup.tp),
-        "full_shape": _objects(w.shape for w in weights),
-        "numel": np.array([[math.prod(w.shape)] for w in weights]),
-        "tp_shape": tp_shape,
-        "tp_dim": _objects(w.tp_dim for w in weights),
-        "local_shape": _objects([(0,)]) if three else tp_shape,
-        "sharded": sharded,
-        "shard_start": np.where(sharded & (numel > 0), start, 0),
-        "shard_numel": numel,
-        "padding": padding,
-        "ds_id": np.array([[next(late_ids) if w.early_id is None else w.early_id] for w in weights]) if three else None,
-        "status": _objects(["NOT_AVAILABLE" if three else None]),
-        "persistent": _persistent(size, zero) if three else None,
-        "trainable": trainable,
-        "param_dtype": _objects([str(DTYPES[setup.dtype]).removeprefix("torch.")]),
-        "aliases": _objects(tuple(w.names[1:]) for w in weights),
-        "param_device": param_device,
-        "optimizer_device": _objects(homes["optimizer"] if w.trainable else None for w in weights),
-        "param_bytes": param_bytes,
-        "grad_bytes": grad_bytes * trainable,
-        "optimizer_bytes": optimizer_bytes * trainable,
-    }
-    return {name: np.broadcast_to(values, size.shape).ravel() for name, values in columns.items()}
+    grad_bytes = np.where(trainable, grad_bytes, 0)
+    grad_home = "cpu" if setup.offloads("optimizer") else "cuda"
+    ds_ids = [[next(late_ids) if w.early_id is None else w.early_id] for w in weights]
+
+    def cells(values: object) -> Any:
+        return np.broadcast_to(np.asarray(values), size.shape).ravel()
+
+    return Row(
+        parameter=cells(_objects(w.names[0] for w in weights)),
+        global_rank=cells(rank),
+        dp_rank=cells(dp_rank),
+        tp_rank=cells(np.where(early, 0, rank % setup.tp)),
+        full_shape=cells(_objects(w.shape for w in weights)),
+        numel=cells([[math.prod(w.shape)] for w in weights]),
+        tp_shape=cells(tp_shape),
+        tp_dim=cells(_objects(w.tp_dim for w in weights)),
+        local_shape=cells(_objects([(0,)]) if three else tp_shape),
+        sharded=cells(sharded),
+        shard_start=cells(np.where(sharded & (numel > 0), start, 0)),
+        shard_numel=cells(numel),
+        padding=cells(padding),
+        ds_id=cells(ds_ids if three else None),
+        status=cells(_objects(["NOT_AVAILABLE" if three else None])),
+        persistent=cells(_persistent(size, zero) if three else None),
+        trainable=cells(trainable),
+        param_dtype=str(DTYPES[setup.dtype]).removeprefix("torch."),
+        aliases=cells(_objects(tuple(w.names[1:]) for w in weights)),
+        param_device=cells(param_device),
+        optimizer_device=cells(_objects(homes["optimizer"] if w.trainable else None for w in weights)),
+        param_bytes=cells(param_bytes),
+        grad_bytes=cells(grad_bytes),
+        optimizer_bytes=cells(np.where(trainable, optimizer_bytes, 0)),
+        setup=f"{label(setup.label, world_size)}, plan",
+        host=None,
+        engine="deepspeed",
+        stage=setup.stage,
+        source="plan",
+        grad_device=cells(np.where(grad_bytes > 0, _objects([grad_home]), _objects([None]))),
+    )
 
 
-def plan(setup: Setup, world_size: int) -> tuple[dict[str, Any], Facts, Resolved]:
+def plan(setup: Setup, world_size: int) -> tuple[Row, Facts, Resolved]:
+    """Return the table's columns, the model's sizes and the resolved config."""
     facts = survey.survey(setup)
     resolved = Resolved(setup, facts, world_size, on_gpu=True)
     if setup.deepspeed is not None and (ignored := schema.check_config(resolved.config)):

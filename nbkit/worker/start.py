@@ -78,6 +78,7 @@ def _import_and_patch() -> None:
     import deepspeed
     import transformers
 
+    from ..engines.deepspeed import autotp
     from . import gpu_memory, gradients, half_steps
 
     # Without this, joining a group on the CPU probes every op and compiles one for about a minute.
@@ -92,6 +93,7 @@ def _import_and_patch() -> None:
     # DeepSpeed's calls, not the user's.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     _record_engines(deepspeed.DeepSpeedEngine)
+    autotp.record_layouts()
     gradients.watch(deepspeed.DeepSpeedEngine)
     half_steps.watch(deepspeed.DeepSpeedEngine)
     _announce_compiling(deepspeed.ops.op_builder.builder.OpBuilder)

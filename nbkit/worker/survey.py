@@ -4,6 +4,7 @@ import re
 import warnings
 from typing import Any
 
+import deepspeed
 import huggingface_hub
 import torch
 import transformers
@@ -12,6 +13,7 @@ from transformers.utils import hub
 
 from ..config.facts import Facts
 from ..config.setup import MODELS, Lora, Setup
+from ..engines.deepspeed import releases
 from ..errors import SetupError, first_line, suggest
 from .build import add_lora, has_weights, model_config
 
@@ -102,12 +104,12 @@ def with_lora(model: torch.nn.Module, lora: Lora) -> torch.nn.Module:
 
 
 def tp_plan(model: torch.nn.Module) -> list[Any]:
-    """DeepSpeed's reading of the model's own plan; empty if it has none that splits plain linear layers."""
-    try:
-        from deepspeed.module_inject.tp_plan_converter import TPPlanConverter
-        from deepspeed.runtime.tensor_parallel.config import _get_hf_tp_plan
-    except ImportError:  # a pinned release without AutoTP training
+    """Return DeepSpeed's layer specs for the model's own TP plan; none if the plan splits more than linear layers."""
+    if releases.tp_refusal(deepspeed.__version__, stage=0):
         return []
+    from deepspeed.module_inject.tp_plan_converter import TPPlanConverter
+    from deepspeed.runtime.tensor_parallel.config import _get_hf_tp_plan
+
     plan = _get_hf_tp_plan(model) or {}
     if "rowwise" not in plan.values() or not set(plan.values()) <= {*_TP_STYLES, "replicated_with_grad_allreduce"}:
         return []
@@ -115,12 +117,13 @@ def tp_plan(model: torch.nn.Module) -> list[Any]:
 
 
 def _block(path: str) -> str:
-    """`layers.*.mlp` for `layers.3.mlp.up_proj`. Column and row splits pair up within a block, so it goes as one."""
+    """Return `layers.*.mlp` for `layers.3.mlp.up_proj`. A block's column and row splits only work together."""
     return re.sub(r"\.\d+(?=\.|$)", ".*", path.rpartition(".")[0] or path)
 
 
 def survey(setup: Setup) -> Facts:
     warnings.simplefilter("ignore")  # the ranks will give them
+    releases.check_tp(deepspeed.__version__, setup.stage, setup.tp)
     model = skeleton(setup)
     before = dict(model.named_modules(remove_duplicate=False))
     names = _leaf_names(model)
@@ -142,7 +145,9 @@ def survey(setup: Setup) -> Facts:
                         **{flag: True for flag in ("gather_output", "grad_allreduce") if getattr(spec, flag)},
                     }
     refusal = ""
-    if not plan:
+    if too_old := releases.tp_refusal(deepspeed.__version__, stage=0):
+        refusal = too_old
+    elif not plan:
         refusal = (
             "this model has no tensor-parallel plan that this DeepSpeed can follow (Llama and Qwen2 have), and a "
             'guessed split can be wrong without an error. Use tp=1, or a config with a "partition_config".'

@@ -1,10 +1,10 @@
-"""Record each change of a stage-3 parameter's status. Every gather and release ends in one, in every release."""
+"""Record each change of a stage-3 parameter's status. Every gather and every release changes it."""
 
 import contextlib
 import functools
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -12,12 +12,22 @@ import torch.distributed as dist
 from deepspeed import DeepSpeedEngine
 from deepspeed.runtime.zero.partitioned_param_coordinator import PartitionedParameterCoordinator
 
+
+class _Event(NamedTuple):
+    time: float
+    phase: str
+    module: torch.nn.Module | None
+    parameter: torch.nn.Parameter
+    kind: str
+
+
 _hooks = contextlib.ExitStack()
-_events: list[tuple[float, str, Any, Any, str]] = []  # time, phase, module, parameter, event
+_events: list[_Event] = []
 _places: list[tuple[str, Any]] = [("other", None)]  # the phase and module of the calls under way, innermost last
 
 
 def _event(parameter: Any, before: str, after: str, module: Any) -> str:
+    """Name a change of status, which happened while `module` was starting or ending."""
     if after == "NOT_AVAILABLE":
         return "release"
     if before != "NOT_AVAILABLE":
@@ -44,14 +54,20 @@ def _set_status(parameter: Any, status: Any) -> None:
     vars(parameter)["ds_status"] = status
     if status.name != before:
         phase, module = _places[-1]
-        _events.append((time.perf_counter(), phase, module, parameter, _event(parameter, before, status.name, module)))
+        kind = _event(parameter, before, status.name, module)
+        _events.append(_Event(time.perf_counter(), phase, module, parameter, kind))
 
 
 def _within(method: Callable, phase: str | None) -> Callable:
+    """Wrap a method so that events know their place: an engine's `phase`, or else the module that it is given."""
+
     @functools.wraps(method)
     def call(*args: Any, **kwargs: Any) -> Any:
-        in_backward = torch._C._current_graph_task_id() != -1  # also while a checkpointed forward runs again
-        _places.append((phase, None) if phase else ("backward" if in_backward else "forward", args[1]))
+        if phase:
+            _places.append((phase, None))
+        else:
+            in_backward = torch._C._current_graph_task_id() != -1  # also while a checkpointed forward runs again
+            _places.append(("backward" if in_backward else "forward", args[1]))
         try:
             return method(*args, **kwargs)
         finally:
@@ -61,34 +77,43 @@ def _within(method: Callable, phase: str | None) -> Callable:
 
 
 def start(module: torch.nn.Module | None) -> None:
-    """On the classes, so that an engine that the traced code builds is seen too."""
+    """Start recording. The hooks are on the classes, so that they also see an engine that the traced code builds."""
     stop()
     for parameter in module.parameters() if module is not None else ():
         if event := {"AVAILABLE": "held", "INFLIGHT": "prefetch"}.get(_status_name(parameter)):
-            _events.append((0.0, "before", None, parameter, event))
+            _events.append(_Event(0.0, "before", None, parameter, event))
     status = property(_get_status, _set_status)
     _hooks.enter_context(mock.patch.object(torch.nn.Parameter, "ds_status", status, create=True))
-    methods = [(DeepSpeedEngine, phase, phase) for phase in ("forward", "backward", "step")]
-    methods += [(PartitionedParameterCoordinator, f"{verb}_sub_module", None) for verb in ("fetch", "release")]  # type: ignore[misc]
-    for owner, name, phase in methods:
-        _hooks.enter_context(mock.patch.object(owner, name, _within(getattr(owner, name), phase)))
+    for phase in ("forward", "backward", "step"):
+        _hook(DeepSpeedEngine, phase, phase)
+    for method in ("fetch_sub_module", "release_sub_module"):
+        _hook(PartitionedParameterCoordinator, method, None)
+
+
+def _hook(owner: type, method: str, phase: str | None) -> None:
+    _hooks.enter_context(mock.patch.object(owner, method, _within(getattr(owner, method), phase)))
 
 
 def stop() -> None:
+    """Remove the hooks and forget the events."""
     _hooks.close()
     _events.clear()
 
 
+def _gathered_bytes(parameter: Any) -> int:
+    return parameter.ds_tensor.ds_numel * dist.get_world_size(parameter.ds_process_group) * parameter.element_size()
+
+
 def events(module: torch.nn.Module) -> list[tuple]:
-    """What has happened to this module's parameters so far."""
+    """Return a row of the trace for each event of this module's parameters so far."""
     if not _events:
         return []
     names = {thing: name for name, thing in (*module.named_modules(), *module.named_parameters())}
-    own = [event for event in list(_events) if event[3] in names and event[3].ds_tensor is not None]
-    origin = min((at for at, *_ in own if at), default=0.0)
-    sizes = {p: p.ds_tensor.ds_numel * dist.get_world_size(p.ds_process_group) * p.element_size() for *_, p, _ in own}
+    own = [event for event in list(_events) if event.parameter in names and event.parameter.ds_tensor is not None]
+    origin = min((event.time for event in own if event.phase != "before"), default=0.0)
+    sizes = {parameter: _gathered_bytes(parameter) for parameter in {event.parameter for event in own}}
     rank = dist.get_rank()
     return [
-        (rank, max(0.0, at - origin), phase, names.get(where), names[parameter], event, sizes[parameter])
-        for at, phase, where, parameter, event in own
+        (rank, max(0.0, at - origin), phase, names.get(where), names[parameter], kind, sizes[parameter])
+        for at, phase, where, parameter, kind in own
     ]

@@ -94,10 +94,10 @@ def test_what_fits_goes_by_the_accelerator_and_by_stage_1s_peak():
 def test_the_refusal_for_gpus_is_a_close_lower_bound(changes):
     planned = Plan(Setup("llama-7b", dtype="bf16", **changes), 8)
     fullest = by_device(planned.partitions()).xs("cuda", level="device").sum(axis=1).max()
-    assert 0.99 * fullest < planned._facts.gpu_bytes(planned.setup, 8) <= fullest
+    assert 0.99 * fullest < planned.facts.gpu_bytes(planned.setup, 8) <= fullest
 
 
-DEVICES = ["param_device", "optimizer_device"]
+DEVICES = ["param_device", "optimizer_device", "grad_device"]
 
 
 @pytest.mark.slow

@@ -9,50 +9,39 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import nbkit
 from nbkit import Lora, Setup
 
-BYTES = ["param_bytes", "grad_bytes", "optimizer_bytes"]
 HEAD, BOTH = Lora(modules_to_save=["lm_head"]), Lora(modules_to_save=["embed_tokens", "lm_head"])
 TOKENS = Lora(trainable_token_indices=list(range(0, 512, 3)))
 ROUND_ROBIN = {"zero_optimization": {"round_robin_gradients": True, "reduce_bucket_size": 5000}}
 FP32_GRADIENTS = {"data_types": {"grad_accum_dtype": "fp32"}, "zero_optimization": {"reduce_bucket_size": 5000}}
+# These cover the pairs of stage, TP, offload, LoRA, tying and dtype that take different code.
 QUICK = [
     (2, {"stage": 0}),
-    (3, {"stage": 1}),
     (3, {"stage": 2, "deepspeed": ROUND_ROBIN}),
     (3, {"stage": 3, "model": "tied"}),
     (4, {"stage": 3, "tp": 2, "lora": HEAD}),
 ]
 SLOW = [
-    (1, {"stage": 0, "lora": Lora()}),
-    (1, {"stage": 2}),
-    (1, {"stage": 3}),
-    (5, {"stage": 3, "lora": BOTH}),
-    (7, {"stage": 1, "lora": Lora(r=1)}),
+    (2, {"stage": 0, "tp": 2, "dtype": "bf16", "model": "tied", "lora": BOTH}),
+    (2, {"stage": 0, "dtype": "fp16"}),
+    (2, {"stage": 1, "offload": "optimizer", "model": "tied"}),
+    (2, {"stage": 1, "dtype": "bf16", "deepspeed": FP32_GRADIENTS}),
+    (4, {"stage": 1, "tp": 2, "model": "tiny-llama", "lora": Lora(target_modules=["up_proj"])}),
+    (2, {"stage": 2, "tp": 2, "model": "tied", "offload": "optimizer"}),
+    (3, {"stage": 2, "dtype": "fp16", "offload": "optimizer", "lora": HEAD}),
+    (2, {"stage": 2, "dtype": "bf16"}),
+    (2, {"stage": 3, "offload": "parameters", "model": "tied", "lora": TOKENS}),
+    (2, {"stage": 3, "dtype": "bf16", "offload": "both", "lora": HEAD}),
+    (2, {"stage": 3, "dtype": "fp16", "offload": "optimizer"}),
+]
+LONG = [
+    (1, {"stage": 3}),  # no padding, and nothing to gather
+    (7, {"stage": 1, "lora": Lora(r=1)}),  # ranks that own nothing of most parameters
     (8, {"stage": 3, "tp": 4}),
     (6, {"stage": 2, "tp": 2, "deepspeed": ROUND_ROBIN}),
-    (2, {"stage": 1, "offload": "optimizer", "deepspeed": ROUND_ROBIN}),
-    (3, {"stage": 2, "offload": "optimizer", "lora": BOTH}),
-    (2, {"stage": 2, "model": "tied", "lora": Lora(modules_to_save=["norm", "input_layernorm"])}),
-    (3, {"stage": 3, "offload": "optimizer"}),
-    (3, {"stage": 3, "offload": "parameters", "lora": HEAD}),
-    (2, {"stage": 3, "offload": "both", "model": "tied", "lora": HEAD}),
-    (2, {"stage": 3, "model": "tied", "lora": Lora(modules_to_save=["embed_tokens"], ensure_weight_tying=True)}),
-    (2, {"stage": 2, "lora": TOKENS}),
-    (2, {"stage": 3, "model": "tied", "lora": TOKENS}),
-    (4, {"stage": 0, "tp": 4}),
-    (4, {"stage": 1, "tp": 2, "model": "tiny-llama", "lora": Lora(target_modules=["up_proj"])}),
-    (2, {"stage": 2, "tp": 2, "model": "tied"}),
-    (2, {"stage": 0, "tp": 2, "model": "tied", "lora": BOTH}),
     (4, {"stage": 3, "tp": 2, "model": "tied", "offload": "both"}),
-    (2, {"stage": 3, "tp": 2, "lora": Lora()}),
-    (4, {"stage": 2, "tp": 2, "offload": "optimizer", "lora": Lora()}),
-    *((2, {"stage": stage, "dtype": dtype}) for stage in range(4) for dtype in ("bf16", "fp16")),
-    (2, {"stage": 0, "tp": 2, "dtype": "bf16"}),
-    (2, {"stage": 0, "tp": 2, "dtype": "fp16"}),
-    (4, {"stage": 3, "tp": 2, "dtype": "bf16"}),
-    (2, {"stage": 1, "dtype": "bf16", "deepspeed": FP32_GRADIENTS}),
+    (2, {"stage": 3, "model": "tied", "lora": Lora(modules_to_save=["embed_tokens"], ensure_weight_tying=True)}),
+    (2, {"stage": 0, "tp": 2, "dtype": "fp16"}),  # all three repairs of stage 0
     (2, {"stage": 2, "dtype": "bf16", "deepspeed": FP32_GRADIENTS}),
-    (2, {"stage": 3, "dtype": "bf16", "offload": "both", "lora": HEAD}),
-    (3, {"stage": 2, "dtype": "fp16", "offload": "optimizer", "lora": HEAD}),
 ]
 
 
@@ -70,64 +59,29 @@ def tied(tmp_path_factory):
     return folder
 
 
-def check_bytes(ranks):
-    listed = ranks.partitions().groupby("global_rank")[BYTES].sum().sum(axis=1)
-    padding = 5 * 4 * 2 * ranks.world_size  # a flat group is padded to twice the ranks, and there are up to 5 buffers
-    for in_table, held in zip(listed, reference.held_bytes(ranks), strict=True):
-        assert 0 <= held - in_table <= padding
-
-
-def check_against_one_process(ranks):
-    setup, model = ranks.setup, reference.single_process(ranks)
-    exact = setup.dtype == "fp32"
-    whole = reference.rebuild(ranks)
-    assert whole.keys() == dict(model.named_parameters()).keys()
-    for name, weight in model.named_parameters():
-        torch.testing.assert_close(whole[name], weight.data, rtol=0 if exact else 1e-2, atol=0 if exact else 1e-6)
-    table = ranks.partitions().drop_duplicates("parameter").set_index("parameter")
-    assert table.trainable.to_dict() == {name: p.requires_grad for name, p in model.named_parameters()}
-    check_bytes(ranks)
-
-    losses, norms, optimizer = reference.train(model, ranks, 3)
-    steps = ranks.train(3)
-    assert steps.loss.tolist() == pytest.approx(losses, abs=2e-5 if exact else 1e-2)
-    assert steps.grad_norm.tolist() == pytest.approx(norms, rel=1e-3 if exact else 3e-2)
-    trained = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
-    for name, weight in (trained[1], trained[-4], trained[-1]):
-        # Adam's update hides a wrong gradient scale; its first moment does not.
-        for what, expected in (("weight", weight.data), ("exp_avg", optimizer.state[weight]["exp_avg"])):
-            error = (ranks.gather(name, what).float() - expected).norm() / expected.norm()
-            assert error < (2e-3 if exact else 0.2), (name, what)
-    check_bytes(ranks)
-    ranks.run("engine.backward(engine(**batch).loss)")
-    check_bytes(ranks)
-    assert ranks.partitions().grad_bytes.sum() > 0
-    reference.backward(model, ranks)
-    for name, weight in (trained[1], trained[-4], trained[-1]):
-        assert (ranks.gather(name, "grad") - weight.grad).norm() / weight.grad.norm() < (2e-3 if exact else 0.2), name
-        assert (ranks.gather(name, "fp32") - weight.data).norm() / weight.norm() < (2e-3 if exact else 0.2), name
-
-
 def check_plan(ranks):
     """Between backward and step. Stage 3's step begins by releasing every parameter."""
     ranks.run("engine.empty_partition_cache()")
     real, planned = ranks.partitions(), nbkit.plan(ranks.setup, ranks.world_size)
     if (ranks.setup.offload, ranks.setup.dtype) == ("parameters", "fp32"):
         real["optimizer_bytes"] += real.param_bytes * real.trainable  # on a GPU, the master cannot be the host's shard
-    places = ["param_device", "optimizer_device", "setup", "host"]
+    places = ["param_device", "optimizer_device", "grad_device", "setup", "host", "source"]
     pd.testing.assert_frame_equal(planned.drop(columns=places), real.drop(columns=places), check_exact=True)
     assert planned.dtypes.equals(real.dtypes) and planned.optimizer_device.isna().equals(real.optimizer_device.isna())
+    assert planned.grad_device.isna().equals(real.grad_device.isna())
+    assert (set(planned.source), set(real.source), set(real.stage)) == ({"plan"}, {"live"}, {ranks.setup.stage})
 
 
 @pytest.mark.parametrize(
     ("world_size", "changes"),
-    [*(case(*c) for c in QUICK), *(case(*c, pytest.mark.slow if c[0] < 5 else pytest.mark.long) for c in SLOW)],
+    [case(*c) for c in QUICK] + [case(*c, pytest.mark.slow) for c in SLOW] + [case(*c, pytest.mark.long) for c in LONG],
 )
 def test_switches(launch, tied, world_size, changes):
     model = changes.get("model", "tiny-qwen2")
     # The clipping threshold is low enough to engage on every step.
     setup = Setup(**{**changes, "model": tied if model == "tied" else model}, max_grad_norm=0.05)
-    check_against_one_process(ranks := launch(setup, world_size))
+    ranks = launch(setup, world_size)
+    reference.check_against_one_process(ranks)
     check_plan(ranks)
 
 
@@ -149,7 +103,7 @@ def test_switches_on_gpus(launch, changes):
 def test_columns_are_the_same_at_every_stage(ranks):
     expected = """parameter global_rank dp_rank tp_rank full_shape numel tp_shape tp_dim local_shape sharded shard_start
     shard_numel padding ds_id status persistent trainable param_dtype aliases param_device optimizer_device param_bytes
-    grad_bytes optimizer_bytes setup host"""
+    grad_bytes optimizer_bytes setup host engine stage source grad_device"""
     three, zero = ranks.partitions(), ranks.switch(stage=0).partitions()
     assert list(three) == list(zero) == expected.split()
     assert three.dtypes.equals(zero.dtypes)
@@ -159,7 +113,7 @@ def test_columns_are_the_same_at_every_stage(ranks):
     assert three.setup[0] != zero.setup[0]
 
 
-def test_padding_and_empty_shares(launch):
+def test_padding_and_empty_shards(launch):
     ranks = launch(Setup(lambda: torch.nn.Linear(5, 2)), world_size=3)
     table = ranks.partitions().set_index("parameter")[["shard_start", "shard_numel", "padding", "param_bytes"]]
     assert table.loc["weight"].values.tolist() == [[0, 4, 0, 16], [4, 4, 0, 16], [8, 2, 2, 16]]

@@ -7,12 +7,16 @@ from pathlib import Path
 import deepspeed
 from packaging.version import Version
 
-from ..errors import SetupError
+from ...errors import SetupError
+from .releases import release_of
 
 NEWEST_TESTED = Version("0.20.3")
-# What shares.py, partitions.py, gradients.py and trace.py look for, by the file that sets it.
+# The attributes that this package and the trace read, by the file that sets it.
 _READ = {
-    "runtime/zero/partition_parameters.py": "ds_tensor ds_numel ds_shape ds_id ds_status ds_persist ds_process_group",
+    "runtime/zero/partition_parameters.py": "ds_tensor ds_numel ds_shape ds_id ds_status ds_persist ds_process_group "
+    "ds_secondary_tensor ds_quant_scale",
+    "runtime/engine.py": "seq_data_parallel_group",
+    "moe/experts.py": "allreduce group_name",
     "runtime/zero/stage3.py": "fp16_groups fp32_partitioned_groups_flat __param_id_to_grad_partition "
     "_offload_boundary_param_ids backup_optimizer",
     "runtime/zero/stage_1_and_2.py": "round_robin_bit16_groups round_robin_bit16_offsets averaged_gradients "
@@ -22,20 +26,26 @@ _READ = {
     "runtime/fp16/unfused_optimizer.py": "fp32_groups loss_scale_config",
     "utils/groups.py": "_TENSOR_MODEL_PARALLEL_GROUP",
     "checkpoint/constants.py": "ds_autotp_universal_checkpoint_meta",
-    "module_inject/layers.py": "partition_dim original_shape logical_shape replicated",
+    "module_inject/layers.py": "partition_dim original_shape logical_shape replicated mp_group _mark_uc_metadata",
 }
 
 
 def missing(package: Path) -> list[str]:
-    words = {file: re.findall(r"\w+", path.read_text()) for file in _READ if (path := package / file).exists()}
-    return [name for file, names in _READ.items() for name in names.split() if name not in words.get(file, ())]
+    """Return the attributes that the source of this DeepSpeed no longer names."""
+    gone = []
+    for file, names in _READ.items():
+        path = package / file
+        words = set(re.findall(r"\w+", path.read_text())) if path.exists() else set()
+        gone += [name for name in names.split() if name not in words]
+    return gone
 
 
 @functools.cache
 def check() -> None:
-    if Version(deepspeed.__version__.partition("+")[0]) > NEWEST_TESTED and (
-        gone := missing(Path(deepspeed.__path__[0]))
-    ):
+    """Raise `SetupError` if the installed DeepSpeed is newer than any tested, and lacks an attribute."""
+    if release_of(deepspeed.__version__) <= NEWEST_TESTED:
+        return
+    if gone := missing(Path(deepspeed.__path__[0])):
         raise SetupError(
             f"DeepSpeed {deepspeed.__version__} no longer has {', '.join(gone)}, so nbkit cannot read its partitions. "
             f'Install the newest release tested, or launch with pins=["deepspeed=={NEWEST_TESTED}"].'

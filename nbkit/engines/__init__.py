@@ -1,0 +1,57 @@
+"""Define `Shard`, the record that the table and `gather` are built from, and `Engine`, which yields such records."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(kw_only=True)
+class Shard:
+    """Describe one parameter on one rank. Its range is `numel` elements of the flattened TP slice, from `start`."""
+
+    names: list[str]  # a tied parameter has several
+    engine: str | None
+    stage: int | None
+    trainable: bool
+    dtype: str
+    full_shape: tuple[int, ...]
+    tp_shape: tuple[int, ...]
+    tp_dim: int | None
+    local_shape: tuple[int, ...]
+    dp_rank: int
+    tp_rank: int
+    sharded: bool
+    start: int
+    numel: int
+    padding: int
+    param_device: str
+    optimizer_device: str | None
+    # What `gather` reads: "weight", "grad", "last_grad", "fp32" and optimizer states such as "exp_avg". Each holds the
+    # range in row-major order, in any shape and with no padding. It has fewer elements if it is swapped out to disk.
+    tensors: dict[str, "Tensor"]
+    # What the byte columns count, under "param", "grad" and "optimizer". These tensors may overlap in memory.
+    buffers: dict[str, list["Tensor"]]
+    grad_scale: float = 1.0  # tensors["grad"] is the gradient times this loss scale
+    interleaved: bool = False  # whether joining the TP slices along `tp_dim` gives another order than the original's
+    extra: dict[str, object] = field(default_factory=dict)  # "ds_id", "status", "persistent", "built_by_nbkit"
+
+    @property
+    def is_replica(self) -> bool:
+        """Return whether a lower data-parallel or tensor-parallel rank has the same elements."""
+        return (not self.sharded and self.dp_rank > 0) or (self.tp_dim is None and self.tp_rank > 0)
+
+
+class Engine(Protocol):
+    """Read one library's way of sharding a model."""
+
+    def owns(self, obj: object) -> bool:
+        """Return whether `shards` can be asked about this object."""
+
+    def shards(self, obj: object) -> Iterator[Shard]:
+        """Yield each parameter once, in the model's order. Runs no collective and copies no tensor.
+
+        Raises `SetupError` for a layout that a `Shard` cannot describe.
+        """

@@ -1,0 +1,19 @@
+"""Record which engines' gradients are complete, and the copies that were kept. `worker/gradients.py` writes both."""
+
+import weakref
+
+import torch
+from deepspeed import DeepSpeedEngine
+
+# The engines that are between the last backward of an accumulation and the step.
+complete: weakref.WeakSet[DeepSpeedEngine] = weakref.WeakSet()
+# The gradients of each engine's last step, by id(parameter).
+kept: weakref.WeakKeyDictionary[DeepSpeedEngine, dict[int, torch.Tensor]] = weakref.WeakKeyDictionary()
+
+
+def loss_scale(engine: DeepSpeedEngine) -> float:
+    """Return the factor by which fp16 training has scaled the gradients in the engine's buffers."""
+    if scaler := getattr(engine, "torch_autocast_z0_gradscaler", None):
+        return scaler.get_scale()
+    owner = getattr(engine.optimizer, "loss_scale_config", engine.optimizer)  # up to 0.18.4, the optimizer itself
+    return getattr(owner, "cur_scale", 1.0)

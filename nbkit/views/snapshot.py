@@ -1,0 +1,47 @@
+"""Show the explorer's table and picture as plain HTML, for front ends and saved notebooks that run no widget."""
+
+import base64
+from html import escape
+
+import pandas as pd
+
+from .partitions import partitions
+from .source import TableSource
+from .tables import rows_html
+
+ROWS = 12
+
+
+def note(text: str, colour: str = "--jp-ui-font-color2") -> str:
+    """Return text as HTML, in one of JupyterLab's colours."""
+    return f'<div style="color:var({colour});white-space:pre-wrap;line-height:1.4">{escape(text)}</div>'
+
+
+def snapshot_bundle(table: pd.DataFrame, png: bytes, reason: str) -> dict[str, str]:
+    """Return the text and HTML forms of a table, its picture, and the reason why there are no controls."""
+    heading = f"Explorer: {table.setup.iloc[0]}"
+    explanation = f"There are no controls here. {reason}"
+    image = f"data:image/png;base64,{base64.b64encode(png).decode()}"
+    picture = f'<img src="{image}" alt="Which rank owns which slice of each parameter" style="max-width:100%">'
+    html = f"<b>{escape(heading)}</b>{note(explanation)}{rows_html(table, limit=ROWS)}{picture}"
+    return {"text/plain": f"{heading}\n{explanation}", "text/html": html}
+
+
+class Snapshot:
+    """Stand in for the explorer, with the same `.table`, `.ranks` and `.wait()`."""
+
+    def __init__(self, source: TableSource, reason: str) -> None:
+        self.ranks = source.handle
+        self.table = source.partitions()
+        if source.switches():
+            reason += "\nTo see another setup, change it in code, as in `ranks.switch(stage=2)`, and explore again."
+        self._bundle = snapshot_bundle(self.table, partitions(self.table).png(), reason)
+
+    def wait(self) -> None:
+        """Return at once, since there is no click to wait for."""
+
+    def __repr__(self) -> str:
+        return self._bundle["text/plain"]
+
+    def _repr_html_(self) -> str:
+        return self._bundle["text/html"]
