@@ -1,11 +1,15 @@
+import weakref
+
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
 
-from nbkit import RankError, SetupError, magic
+from nbkit import RankError, Setup, SetupError, explore, magic
 
 
 @pytest.fixture
-def cell():
+def cell(monkeypatch):
+    for name, as_in_a_new_kernel in {"_launches": weakref.WeakKeyDictionary(), "_newest": {}, "_expected": None}.items():
+        monkeypatch.setattr(magic, name, as_in_a_new_kernel)
     shell = InteractiveShell.instance()
     magic.register()
 
@@ -36,16 +40,36 @@ def test_expect(cell, bare, capsys):
         cell("--expect KeyError", "1 / 0  # KeyError stands only in the source")
 
 
-def test_it_talks_to_the_newest_open_ranks(cell, launch):
+def test_it_talks_to_the_newest_open_ranks_and_says_when_they_change(cell, launch, capsys):
+    def size_and_notice():
+        cell("--pull world_size", "pass")
+        return cell.variables["world_size"][0], capsys.readouterr().err
+
     first, second = launch(world_size=1), launch(world_size=2)
-    cell("--pull world_size", "pass")
-    assert cell.variables["world_size"] == [2, 2]
+    assert size_and_notice() == (2, "")
     second.close()
-    cell("--pull world_size", "pass")
-    assert cell.variables["world_size"] == [1]
+    notice = "%%ranks now runs on earlier ranks (Ranks: bare), because the newer ones were closed.\n"
+    assert size_and_notice() == (1, notice)
+    assert size_and_notice() == (1, "")
+    second.restart()
+    assert size_and_notice() == (2, "%%ranks now runs on newer ranks that were started again (Ranks: bare).\n")
     first.close()
+    second.close()
     with pytest.raises(SetupError, match="needs open ranks"):
         cell("", "pass")
+
+
+def test_an_explorers_ranks_serve_only_a_user_who_has_launched_none(cell, launch, capsys):
+    with explore(Setup("tiny-llama")).ranks:
+        cell("--pull world_size", "pass")
+        assert cell.variables["world_size"] == [2, 2] and "the explorer's ranks" in capsys.readouterr().err
+    mine = launch(world_size=1)
+    with explore().ranks:
+        cell("--pull world_size", "pass")
+        assert cell.variables["world_size"] == [1] and not capsys.readouterr().err
+        mine.close()
+        with pytest.raises(SetupError, match="needs open ranks"):
+            cell("", "pass")
 
 
 @pytest.mark.parametrize("line", ["--of 1", "--expect (", "--expect 'open", "--on x", "--push missing"])

@@ -18,6 +18,7 @@ from ..errors import SetupError, first_line, suggest
 from .build import add_lora, has_weights, model_config
 
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+_TP_FLAGS = ("gather_output", "grad_allreduce")
 _TP_STYLES = {"colwise", "rowwise", "colwise_gather_output", "colwise_rep", "embedding_rowwise"}
 
 
@@ -135,14 +136,15 @@ def survey(setup: Setup) -> Facts:
     specs, unsplit = {}, {}
     for path in before:
         for spec in plan:
-            if spec.matches(f"{path}.weight") and (spec.partition_type.value != "skip" or spec.grad_allreduce):
+            flags = {flag: True for flag in _TP_FLAGS if getattr(spec, flag, False)}  # older releases lack them
+            if spec.matches(f"{path}.weight") and (spec.partition_type.value != "skip" or "grad_allreduce" in flags):
                 if _block(path) in adapted or any(path.startswith(f"{outer}.") for outer in wrapped):
                     unsplit[_block(path)] = True
-                elif not (tied and spec.gather_output):
+                elif not (tied and "gather_output" in flags):
                     specs[spec.patterns[0]] = {
                         "patterns": spec.patterns,
                         "partition_type": spec.partition_type.value,
-                        **{flag: True for flag in ("gather_output", "grad_allreduce") if getattr(spec, flag)},
+                        **flags,
                     }
     refusal = ""
     if too_old := releases.tp_refusal(deepspeed.__version__, stage=0):

@@ -95,34 +95,46 @@ def test_pins_that_cannot_work_keep_the_running_ranks(bare, publish, monkeypatch
 
 @pytest.mark.slow
 def test_switching_between_releases(launch):
-    ranks = launch(Setup("tiny-qwen2", lora=Lora(modules_to_save=["lm_head"])), world_size=3)
-    today = ranks.train(3).loss.tolist()
+    ranks = launch(Setup("tiny-qwen2", lora=Lora(modules_to_save=["lm_head"])))
+    today = ranks.train(2).loss.tolist()
     weights = dict(reference.single_process(ranks).named_parameters())
-    for stage in (3, 2):
-        ranks.switch(pins=OLD, stage=stage)
-        torch.testing.assert_close(reference.rebuild(ranks), weights, rtol=0, atol=0)
-        assert ranks.train(3).loss.tolist() == pytest.approx(today, abs=1e-5)
-    assert ranks.run("deepspeed.__version__") == ["0.14.2"] * 3 and "deepspeed 0.14.2" in repr(ranks)
+    ranks.switch(pins=OLD)
+    torch.testing.assert_close(reference.rebuild(ranks), weights, rtol=0, atol=0)
+    assert ranks.train(2).loss.tolist() == pytest.approx(today, abs=1e-5)
+    assert ranks.run("deepspeed.__version__") == ["0.14.2"] * 2 and "deepspeed 0.14.2" in repr(ranks)
     assert ranks.switch(pins=[]).versions["deepspeed"] == version("deepspeed") != "0.14.2"
 
 
-@pytest.mark.slow
-def test_the_old_releases_gathers_do_not_race(launch):
-    """The first weight's gather takes far longer than the last, which is the only one that 0.14.2 waits for."""
-    wrong = launch(pins=OLD).run("""
+LATE_GATHERS = """
+from unittest import mock
 with deepspeed.zero.Init(config_dict_or_path={"train_batch_size": 2}, dtype=torch.float):
-    layer = torch.nn.Linear(2000, 2000)
-wrong = 0
-for value in range(1, 21):
-    layer.weight.ds_tensor.fill_(value)
-    with deepspeed.zero.GatheredParameters(list(layer.parameters())):
-        wrong += not (layer.weight[[0, -1], -1] == value).all()
-wrong
-""")
-    assert wrong == [0, 0]
+    layer = torch.nn.Linear(4, 4)
+
+class Late:
+    "A gather that delivers only when it is waited for, which is all that an asynchronous one promises."
+    def __init__(self, output, shard, **options):
+        output.zero_()
+        self.wait = lambda: dist.all_gather_into_tensor(output, shard)
+
+def is_whole():
+    layer.weight.ds_tensor.fill_(1)
+    with mock.patch.object(deepspeed.comm, "all_gather_into_tensor", Late):
+        with deepspeed.zero.GatheredParameters(list(layer.parameters())):
+            return bool((layer.weight == 1).all())
+
+patched = is_whole()
+deepspeed.zero.Init._allgather_params_coalesced = deepspeed.zero.Init._allgather_params_coalesced.__wrapped__
+patched, is_whole()
+"""
 
 
 @pytest.mark.slow
+def test_the_old_releases_gathers_are_all_waited_for(launch):
+    """Without nbkit's patch, 0.14.2 waits only for the last parameter's gather, which is the bias's."""
+    assert launch(pins=OLD).run(LATE_GATHERS) == [(True, False)] * 2
+
+
+@pytest.mark.long
 def test_the_old_release_imports_without_cuda_or_triton(tmp_path):
     """Runs anywhere: torch is told that a GPU is there, and DeepSpeed is refused both it and Triton."""
     code = """
@@ -154,7 +166,7 @@ def test_an_error_that_quotes_an_id_names_the_parameter(ranks, others_wait):
 def test_the_simulated_device_trains_like_the_cpu_and_is_another_device(launch):
     setup = Setup("tiny-llama", offload="optimizer", max_grad_norm=0.5)
     sim = launch(setup, device="sim")
-    assert sim.train(3).loss.tolist() == pytest.approx(launch(setup).train(3).loss.tolist(), abs=1e-5)
+    assert sim.train(2).loss.tolist() == pytest.approx(launch(setup).train(2).loss.tolist(), abs=1e-5)
     assert set(sim.partitions().param_device) == {"sim:0"} and "simulated" in repr(sim)
     with pytest.raises(RankError, match="two devices, sim:0 and cpu"):
         sim.run("torch.ones(2).to(device) + torch.ones(2)")

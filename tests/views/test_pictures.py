@@ -55,3 +55,42 @@ def test_names_stay_text_and_bad_tables_are_refused(tables, draw):
     for bad in (tables[0].iloc[:0], tables[0][["parameter"]], pd.concat([tables[0]] * 2)):
         with pytest.raises(SetupError):
             draw(bad)
+
+
+NEW_COLUMNS = ["engine", "stage", "source", "grad_device"]
+
+
+@pytest.fixture(scope="module")
+def plans():
+    return {stage: nbkit.plan(Setup("llama-7b", dtype="bf16", stage=stage), 64) for stage in (1, 3)}
+
+
+def title(*tables, capacity):
+    return nbkit.plot.memory(*tables, capacity=capacity).get_suptitle().replace("\n", " ")
+
+
+def test_no_finding_depends_on_the_caption(plans, tables):
+    renamed = plans[1].assign(setup="mine")
+    assert title(renamed, capacity="20 GiB").endswith("nothing; it takes 26.7 GiB")
+    assert nbkit.plot.memory(renamed).axes[0].get_ylabel() == "planned (GiB)"
+    assert nbkit.plot.memory(tables[0].assign(setup="x, stage 1, my, plan")).axes[0].get_ylabel() == "held now (MiB)"
+
+
+def test_a_plan_saved_without_its_stage_claims_only_what_is_certain(plans):
+    one, three = (plans[stage].drop(columns=NEW_COLUMNS) for stage in (1, 3))
+    assert title(one, capacity="20 GiB").endswith("(only if it is not stage 1, which this table does not record)")
+    assert title(one, capacity="30 GiB").endswith("64 ranks, plan")
+    assert "nothing; it takes at least" in title(one, capacity="10 GiB")
+    assert title(three, capacity="2 GiB") == title(plans[3], capacity="2 GiB")
+    assert title(pd.concat([three, plans[1]]), capacity="20 GiB").endswith("before activations: stage 3")
+
+
+@pytest.mark.parametrize("draw", [nbkit.plot.memory, nbkit.plot.partitions])
+def test_live_tables_saved_without_the_new_columns_give_the_same_picture(tables, draw):
+    for table in tables:
+        assert draw(table.drop(columns=NEW_COLUMNS)).png() == draw(table).png()
+
+
+def test_gradients_count_on_their_own_device(tables):
+    held = by_device(tables[1].assign(optimizer_device="nvme", grad_device="cpu")).loc[0]
+    assert held.loc["nvme"].grad_bytes == 0 < held.loc["cpu"].grad_bytes
