@@ -80,7 +80,7 @@ def _check_release(setup: Setup | None, placement: Placement, pins: Sequence[str
     pinned = dict(pin.split("==") for pin in parse(pins))
     installed = on_hosts if placement.cluster else importlib.metadata.version("deepspeed")
     if version := pinned.get("deepspeed", installed):
-        releases.check_tp(version, setup.stage, setup.tp)
+        releases.check_tp(version, setup.tp)
 
 
 class Ranks:

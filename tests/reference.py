@@ -95,6 +95,7 @@ def held_bytes(ranks):
         tensors += gradients + [t.grad for t in tensors if t.is_leaf]
         scratch = [getattr(zero, f"temp_grad_buffer_for_{where}_offload", None) for where in ("cpu", "gpu")]
         scratch += [*engine.module.buffers(), *getattr(zero, "param_buffer_of_bit16_for_cpu_offload_groups", [])]
+        scratch.append(getattr(zero, "_DeepSpeedZeroOptimizer_Stage3__ipg_bucket_flat_buffer", None))  # older releases
         for bucket in getattr(zero, "ipg_buckets", {}).values():
             scratch += bucket.buffer if isinstance(bucket.buffer, list) else [bucket.buffer]
 

@@ -127,7 +127,7 @@ def test_refresh_follows_changes_made_in_code(source):
 
 
 def check_snapshot(html, reason):
-    assert "<table" in html and "<img src=\"data:image/png;base64,iVBOR" in html and reason in html
+    assert "<table" in html and '<img src="data:image/png;base64,iVBOR' in html and reason in html
 
 
 def test_a_saved_widget_has_the_table_the_picture_and_a_reason(source):

@@ -8,7 +8,11 @@ from nbkit import RankError, Setup, SetupError, explore, magic
 
 @pytest.fixture
 def cell(monkeypatch):
-    for name, as_in_a_new_kernel in {"_launches": weakref.WeakKeyDictionary(), "_newest": {}, "_expected": None}.items():
+    for name, as_in_a_new_kernel in {
+        "_launches": weakref.WeakKeyDictionary(),
+        "_newest": {},
+        "_expected": None,
+    }.items():
         monkeypatch.setattr(magic, name, as_in_a_new_kernel)
     shell = InteractiveShell.instance()
     magic.register()

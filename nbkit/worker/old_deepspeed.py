@@ -50,8 +50,18 @@ def load() -> None:
         del sys.modules["triton"]
         if triton:
             sys.modules["triton"] = triton
-    sys.modules["deepspeed.runtime.zero.parameter_offload"].print_rank_0 = lambda *_, **__: None  # type: ignore[attr-defined]
+    _silence_start_up()
     _wait_for_every_gather()
+
+
+def _silence_start_up() -> None:
+    """Drop the messages that ZeRO prints at every start, whatever the log level."""
+    for module, function in (
+        ("parameter_offload", "print_rank_0"),
+        ("stage_1_and_2", "see_memory_usage"),
+        ("stage3", "see_memory_usage"),
+    ):
+        setattr(importlib.import_module(f"deepspeed.runtime.zero.{module}"), function, lambda *_, **__: None)
 
 
 def _wait_for_every_gather() -> None:

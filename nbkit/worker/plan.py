@@ -65,7 +65,7 @@ def _tp_splits(model: Any, base: Any, setup: Setup, config: dict) -> Iterator[tu
         from deepspeed.module_inject.tp_shard import AutoTPMeta, get_shard_size_list
         from deepspeed.runtime.tensor_parallel.config import TPTrainingConfig
     except ImportError:
-        raise SetupError("A plan with TP needs DeepSpeed 0.20 or later. Install that, or use tp=1.") from None
+        raise SetupError("A plan with TP needs DeepSpeed 0.19.9 or later. Install that, or use tp=1.") from None
 
     settings = TPTrainingConfig(**config["tensor_parallel"])
     rules = settings.get_partition_config_object() or AutoTPConfig(setup.tp, survey.tp_plan(base))

@@ -18,7 +18,6 @@ from ..errors import SetupError, first_line, suggest
 from .build import add_lora, has_weights, model_config
 
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-_TP_FLAGS = ("gather_output", "grad_allreduce")
 _TP_STYLES = {"colwise", "rowwise", "colwise_gather_output", "colwise_rep", "embedding_rowwise"}
 
 
@@ -106,7 +105,7 @@ def with_lora(model: torch.nn.Module, lora: Lora) -> torch.nn.Module:
 
 def tp_plan(model: torch.nn.Module) -> list[Any]:
     """Return DeepSpeed's layer specs for the model's own TP plan; none if the plan splits more than linear layers."""
-    if releases.tp_refusal(deepspeed.__version__, stage=0):
+    if releases.tp_refusal(deepspeed.__version__):
         return []
     from deepspeed.module_inject.tp_plan_converter import TPPlanConverter
     from deepspeed.runtime.tensor_parallel.config import _get_hf_tp_plan
@@ -114,7 +113,7 @@ def tp_plan(model: torch.nn.Module) -> list[Any]:
     plan = _get_hf_tp_plan(model) or {}
     if "rowwise" not in plan.values() or not set(plan.values()) <= {*_TP_STYLES, "replicated_with_grad_allreduce"}:
         return []
-    return TPPlanConverter.convert(plan)
+    return TPPlanConverter.convert(plan) or []
 
 
 def _block(path: str) -> str:
@@ -124,7 +123,7 @@ def _block(path: str) -> str:
 
 def survey(setup: Setup) -> Facts:
     warnings.simplefilter("ignore")  # the ranks will give them
-    releases.check_tp(deepspeed.__version__, setup.stage, setup.tp)
+    releases.check_tp(deepspeed.__version__, setup.tp)
     model = skeleton(setup)
     before = dict(model.named_modules(remove_duplicate=False))
     names = _leaf_names(model)
@@ -136,18 +135,17 @@ def survey(setup: Setup) -> Facts:
     specs, unsplit = {}, {}
     for path in before:
         for spec in plan:
-            flags = {flag: True for flag in _TP_FLAGS if getattr(spec, flag, False)}  # older releases lack them
-            if spec.matches(f"{path}.weight") and (spec.partition_type.value != "skip" or "grad_allreduce" in flags):
+            if spec.matches(f"{path}.weight") and (spec.partition_type.value != "skip" or spec.grad_allreduce):
                 if _block(path) in adapted or any(path.startswith(f"{outer}.") for outer in wrapped):
                     unsplit[_block(path)] = True
-                elif not (tied and "gather_output" in flags):
+                elif not (tied and spec.gather_output):
                     specs[spec.patterns[0]] = {
                         "patterns": spec.patterns,
                         "partition_type": spec.partition_type.value,
-                        **flags,
+                        **{flag: True for flag in ("gather_output", "grad_allreduce") if getattr(spec, flag)},
                     }
     refusal = ""
-    if too_old := releases.tp_refusal(deepspeed.__version__, stage=0):
+    if too_old := releases.tp_refusal(deepspeed.__version__):
         refusal = too_old
     elif not plan:
         refusal = (

@@ -21,6 +21,7 @@ net = deepspeed.tp_model_init(net, tp_size=2, dtype=torch.float32)
 config = {"train_micro_batch_size_per_gpu": 1, "tensor_parallel": {"autotp_size": 2}}
 config["zero_optimization"] = {"stage": 1, "reduce_bucket_size": 5000}
 deepspeed.initialize(model=net, optimizer=torch.optim.AdamW(net.parameters()), config=config)
+None
 """
 FUSED = """
 from deepspeed.module_inject.layers import GateUpPack_LinearLayer

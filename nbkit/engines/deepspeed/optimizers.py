@@ -101,6 +101,12 @@ def _cut(
         yield parameter, held, start - low
 
 
+def _kept_alive(gradient: torch.Tensor, parameter: Parameter) -> torch.Tensor:
+    """Return the parameter's whole gradient if `gradient` is a view of it, since the view keeps all of it in memory."""
+    base = gradient._base
+    return base if base is not None and base.numel() == parameter.numel() else gradient
+
+
 def _stage1_and_2(zero: Any) -> Ranges:
     # `_hp_mapping` would be shorter, but it ignores the order that `round_robin_gradients` gives.
     for i, parameters in enumerate(zero.round_robin_bit16_groups):
@@ -117,7 +123,7 @@ def _stage1_and_2(zero: Any) -> Ranges:
         for parameter, held, at in _cut(parameters, offsets, zero.real_dp_process_group[i], zero.optimizer, flat):
             for gradients in (accumulated, averaged):
                 if id(parameter) in gradients:
-                    held.gradient_buffers.append(gradients[id(parameter)])
+                    held.gradient_buffers.append(_kept_alive(gradients[id(parameter)], parameter))
             if isinstance(on_host, list):  # a flat buffer for each group
                 if on_host[i] is not None:
                     held.gradient_buffers.append(on_host[i][at : at + held.numel])

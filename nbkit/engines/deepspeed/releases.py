@@ -4,9 +4,9 @@ from packaging.version import Version
 
 from ...errors import SetupError
 
-# Before this release, `deepspeed.initialize` takes `autotp_size` but does not follow the model's own plan.
-TP_SINCE = Version("0.18.9")
-STAGE_3_TP_SINCE = Version("0.19.4")
+# The oldest release on which a `Setup` with TP has run. Up to 0.18.4, `deepspeed.initialize` takes `autotp_size` and
+# splits nothing. 0.18.9 cannot keep a tied head whole or run stage 3, and 0.19.4 rejects transformers' TP plans.
+TP_SINCE = Version("0.19.9")
 
 
 def release_of(version: str) -> Version:
@@ -14,19 +14,17 @@ def release_of(version: str) -> Version:
     return Version(version.partition("+")[0])
 
 
-def tp_refusal(version: str, stage: int) -> str:
+def tp_refusal(version: str) -> str:
     """Return why nbkit cannot build a tensor-parallel engine on this release, or "" if it can."""
-    needed = STAGE_3_TP_SINCE if stage == 3 else TP_SINCE
-    if release_of(version) >= needed:
+    if release_of(version) >= TP_SINCE:
         return ""
-    what = "TP at stage 3" if stage == 3 else "TP"
     return (
-        f"{what} needs DeepSpeed {needed} or later, and these ranks have {version}. "
-        f'Use tp=1, or launch with pins=["deepspeed=={needed}"].'
+        f"a Setup with TP needs DeepSpeed {TP_SINCE} or later, and these ranks have {version}. Use tp=1, launch with "
+        f'pins=["deepspeed=={TP_SINCE}"], or build the engine yourself with `deepspeed.tp_model_init`.'
     )
 
 
-def check_tp(version: str, stage: int, tp: int) -> None:
-    """Raise `SetupError` if this release cannot build the stage with this TP size."""
-    if tp > 1 and (refusal := tp_refusal(version, stage)):
+def check_tp(version: str, tp: int) -> None:
+    """Raise `SetupError` if this release cannot build a setup with this TP size."""
+    if tp > 1 and (refusal := tp_refusal(version)):
         raise SetupError(f"tp={tp} is refused: {refusal}")
