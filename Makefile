@@ -32,9 +32,16 @@ test: lint
 quick: lint
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow and not long and not notebook"
 
-test-gpu: $(READY)
-	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch sees no GPU'"
-	NBKIT_DEVICE=cuda $(BIN)/pytest -m "gpu or notebook"
+# These two make no .venv. They use the PYTHON that you give, else .venv's if there is one, else python3.
+GPU_PYTHON := $(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(BIN)/python),$(PYTHON)),$(PYTHON))
+DEVICE := cuda
+.PHONY: gpu-wheels
+
+gpu-wheels:
+	$(GPU_PYTHON) scripts/gpu_wheels.py
+
+test-gpu:
+	$(GPU_PYTHON) scripts/gpu_check.py --device=$(DEVICE)
 
 test-long: $(READY)
 	$(BIN)/pytest -n 2 --dist worksteal -m long
