@@ -20,6 +20,7 @@ from gpu_wheels import PINS, ROOT, WHEELS, requirements_of_nbkit, requirements_o
 
 LIMIT_SECONDS = 480  # for one GPU; with more, the checks between GPUs get as much again
 STOP_SECONDS = 15  # the end of the limit, in which pytest closes its ranks and prints the failures
+SITE = "site-packages"  # by this name nbkit tells a library's lines from the user's
 RELEASES = ["torch", "triton", "deepspeed", "transformers", "accelerate", "peft", "ipyparallel", "ipykernel", "numpy"]
 PROBE = """
 import json, torch
@@ -111,14 +112,21 @@ def missing_wheels(requirements: list[str]) -> list[Path]:
     return sorted(chosen)
 
 
+def describe_wheels(wheels: list[Path]) -> str:
+    """Say how many packages come from wheels, and which of them hide an older release in this Python."""
+    names = [wheel.name.partition("-")[0] for wheel in wheels]
+    hidden = [f"{name} {version}" for name in names if (version := installed_version(name, sys.path))]
+    return f"{len(names)} packages" + (f", in place of this Python's {', '.join(hidden)}" if hidden else "")
+
+
 def offline_environ(scratch: Path) -> dict[str, str]:
     """Return the variables that keep the checks off the network, and their files in `scratch`."""
     ignored = ("PIP_", "PYTEST_", "NBKIT_", "TORCH_ALLOW_TF32")
     environ = {name: value for name, value in os.environ.items() if not name.startswith(ignored)}
-    path = [str(ROOT), str(scratch / "site"), os.environ.get("PYTHONPATH")]
+    path = [str(ROOT), str(scratch / SITE), os.environ.get("PYTHONPATH")]
     return environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, path)),
-        "PATH": os.pathsep.join([*os.get_exec_path(), str(scratch / "site" / "bin")]),
+        "PATH": os.pathsep.join([*os.get_exec_path(), str(scratch / SITE / "bin")]),
         "PYTHONUNBUFFERED": "1",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "PIP_CONFIG_FILE": os.devnull,
@@ -136,7 +144,7 @@ def offline_environ(scratch: Path) -> dict[str, str]:
 
 def set_up(device: str, scratch: Path, facts: dict[str, str]) -> list[str]:
     """Install what is missing into `scratch`, and add to the report's `facts`. Returns the UUIDs of the GPUs to use."""
-    environ, site = offline_environ(scratch), scratch / "site"
+    environ, site = offline_environ(scratch), scratch / SITE
     probe = json.loads(output_of([sys.executable, "-c", PROBE], "torch does not start").splitlines()[-1])
     facts["torch build"] = probe["build"]
     facts["GPUs"] = "; ".join(gpu["text"] for gpu in probe["gpus"]) or "none"
@@ -148,7 +156,7 @@ def set_up(device: str, scratch: Path, facts: dict[str, str]) -> list[str]:
         if wheels := missing_wheels(requirements_of_nbkit()):
             install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", f"--target={site}"]
             output_of([*install, *map(str, wheels)], "pip cannot install the wheels", environ)
-        facts["from wheels"] = ", ".join(wheel.name.partition("-")[0] for wheel in wheels) or "nothing"
+        facts["from wheels"] = describe_wheels(wheels)
     finally:
         versions = {name: installed_version(name, [str(site), *sys.path]) for name in RELEASES}
         facts["releases"] = ", ".join(f"{name} {version or 'missing'}" for name, version in versions.items())

@@ -106,10 +106,9 @@ def save_results(config):
 
 
 def summarize(error):
-    """Return an error's type and first line. For a failure on the ranks, that is the line after their traceback."""
+    """Return an error's type and the start of its message, in one line and without the ranks' traceback."""
     text = error.reasons[0] if isinstance(error, nbkit.RankError) else str(error)
-    first_line = text.strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:200]}"
+    return f"{type(error).__name__}: {' '.join(text.split())[:400]}"
 
 
 def pytest_runtest_makereport(item, call):
