@@ -23,11 +23,12 @@ _LIBRARIES = (
     "<frozen",
     "<string>",
 )
+_PINNED = f"/releases/{sys.implementation.cache_tag}/"  # in the path of every pinned release
 
 
 def is_users(filename: str) -> bool:
     """Whether code from this file is the user's own, rather than Python's, a library's or ours."""
-    return not filename.startswith(_LIBRARIES) and "site-packages" not in filename
+    return not filename.startswith(_LIBRARIES) and "site-packages" not in filename and _PINNED not in filename
 
 
 def remember_source(filename: str, lines: list[str]) -> None:

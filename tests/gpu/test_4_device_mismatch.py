@@ -4,11 +4,12 @@ from pathlib import Path
 
 import plain
 import pytest
+from layouts import SHARED_GPU
 
 import nbkit
 
 PIN = "deepspeed==0.14.2"
-PINS = Path(__file__).parents[2] / "gpu-wheels" / "pins"
+WHEEL = Path(__file__).parents[2] / "gpu-wheels" / "pins" / "deepspeed-0.14.2-py3-none-any.whl"
 JOB = """
 from transformers import AutoModelForCausalLM
 
@@ -35,6 +36,8 @@ clip = engine.optimizer.unscale_and_clip_grads
 engine.optimizer.unscale_and_clip_grads = lambda group, norm: clip(group, float(norm))
 """
 
+pytestmark = pytest.mark.skipif(not WHEEL.exists(), reason=f"needs {PIN} from `make gpu-wheels`")
+
 
 def build(ranks):
     ranks.run(f"folder = {str(nbkit.tiny('tiny-llama'))!r}\n{JOB}")
@@ -45,8 +48,6 @@ def mean_losses(ranks, steps):
 
 
 def test_device_mismatch(launch, in_plain_process, layout):
-    if not list(PINS.glob(f"{PIN.replace('==', '-')}-*.whl")):
-        pytest.skip(f"needs {PIN} from `make gpu-wheels`")
     ranks = launch(layout, rehearse_on="sim", pins=[PIN])
     build(ranks)
     with pytest.raises(nbkit.RankError, match=r"(?s)unscale_and_clip_grads.*Expected all tensors to be on the same"):
@@ -68,3 +69,11 @@ def test_device_mismatch(launch, in_plain_process, layout):
     assert mean_losses(ranks, job.steps) == expected, f"{PIN} with a float norm differs from one process."
     build(ranks.switch(pins=[]))
     assert mean_losses(ranks, job.steps) == expected, "The installed DeepSpeed differs from one process."
+
+
+@pytest.mark.parametrize("layout", [SHARED_GPU], ids=str)
+def test_stuck_under_a_pin(launch, layout):
+    ranks = launch(layout, rehearse_on="sim", pins=[PIN])
+    build(ranks)
+    with pytest.raises(nbkit.StuckError, match=r"rank 0 waits in .*: loss = engine\(input_ids=ids"):
+        ranks.run("if rank == 0: step()", timeout=30)
