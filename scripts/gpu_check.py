@@ -24,16 +24,19 @@ SITE = "site-packages"  # by this name nbkit tells a library's lines from the us
 RELEASES = ["torch", "triton", "deepspeed", "transformers", "accelerate", "peft", "ipyparallel", "ipykernel", "numpy"]
 PROBE = """
 import json, torch
-gpus = []
-if torch.cuda.is_available():
+gpus, why_none = [], ""
+try:
+    torch.cuda.init()
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
         text = f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, sm_{gpu.major}{gpu.minor}"
         gpus.append({"uuid": str(gpu.uuid), "text": text})
+except (AssertionError, RuntimeError) as error:
+    why_none = str(error).partition(". ")[0]
 build = f"{torch.__version__}, CUDA {torch.version.cuda or 'none'}"
 if torch.version.cuda and torch.distributed.is_nccl_available():
     build += ", NCCL " + ".".join(map(str, torch.cuda.nccl.version()))
-print(json.dumps({"gpus": gpus, "build": build}))
+print(json.dumps({"gpus": gpus, "why_none": why_none, "build": build}))
 """
 
 
@@ -60,10 +63,19 @@ def driver_version() -> str:
         return "unknown: nvidia-smi is missing or fails"
 
 
+def commit() -> str:
+    """Return the commit of this checkout, or why it is unknown."""
+    try:
+        return output_of(["git", "-C", str(ROOT), "describe", "--always", "--dirty"], "")
+    except CannotRun:
+        return "unknown: git is missing, or this is no checkout"
+
+
 def describe_machine() -> dict[str, str]:
     """Return the report's lines that need no library."""
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     return {
+        "commit": commit(),
         "machine": f"{platform.platform()}, {len(os.sched_getaffinity(0))} cores, {memory:.0f} GiB",
         "Python": f"{platform.python_version()} ({sys.executable})",
         "driver": driver_version(),
@@ -147,7 +159,7 @@ def set_up(device: str, scratch: Path, facts: dict[str, str]) -> list[str]:
     environ, site = offline_environ(scratch), scratch / SITE
     probe = json.loads(output_of([sys.executable, "-c", PROBE], "torch does not start").splitlines()[-1])
     facts["torch build"] = probe["build"]
-    facts["GPUs"] = "; ".join(gpu["text"] for gpu in probe["gpus"]) or "none"
+    facts["GPUs"] = "; ".join(gpu["text"] for gpu in probe["gpus"]) or f"none ({probe['why_none']})"
     try:
         if device == "cuda" and not probe["gpus"]:
             raise CannotRun("torch sees no GPU. `make test-gpu DEVICE=cpu` rehearses the check without one.")

@@ -76,7 +76,9 @@ def assert_devices(table, offload, device):
 
 @pytest.mark.parametrize(("layout", "setup"), CASES)
 def test_training(launch, in_plain_process, layout, setup):
-    ranks, tolerance = launch(layout, setup), TOLERANCES[setup.dtype]
+    # On the CPU, offload moves nothing. The simulated device gives it a second device, at stage 3 only.
+    ranks = launch(layout, setup, rehearse_on="sim" if setup.offload == "both" else "cpu")
+    tolerance = TOLERANCES[setup.dtype]
     before = gather(ranks, ranks.partitions().parameter.unique(), "weight")
     batches = ranks.run("batch['input_ids'].tolist()")[:: setup.tp]
     job = plain.Job(
