@@ -230,7 +230,7 @@ def main() -> int:
                 results = json.loads((scratch / "results.json").read_text())
             if not results:
                 problem = f"Nothing ran. pytest ended with status {status}; its output is above."
-            elif any(result["outcome"] == "not run" for result in results.values()):
+            elif any(result["outcome"] in ("STOPPED", "not run") for result in results.values()):
                 problem = f"The check stopped before its end. It has a limit of {limit} s."
 
     title = "nbkit GPU check" if arguments.device == "cuda" else "nbkit GPU check, rehearsed on the CPU"

@@ -116,7 +116,9 @@ def pytest_runtest_makereport(item, call):
     result = RESULTS[item.name.removeprefix("test_")]
     result["seconds"] += call.duration
     if call.excinfo is None:
-        if call.when == "call":
+        if call.when == "setup":
+            result["outcome"] = "STOPPED"  # this stays if pytest is ended during the check
+        elif call.when == "call":
             result["outcome"] = "passed"
     elif call.excinfo.errisinstance(pytest.skip.Exception):
         result.update(outcome="skipped", reason=str(call.excinfo.value))

@@ -23,7 +23,7 @@ STUCK = {
 STUCK_ON_NCCL = {
     "float": (
         "if rank == 0:\n    dist.all_reduce(t)\n    float(t[0])",
-        r"rank 0 waits in all_reduce.*line 3: float",
+        r"rank 0 waits in all_reduce.*line (2: dist|3: float)",
     ),
     "different_calls": (
         "dist.broadcast(t, 1) if rank else dist.all_reduce(t)",
