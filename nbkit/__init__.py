@@ -8,15 +8,15 @@ from .errors import RankError, SetupError, StuckError
 
 if TYPE_CHECKING:
     from . import embeddings, plot
-    from .checking import check
-    from .config.cluster import SSH, Slurm
+    from .cluster.spec import SSH, Slurm
     from .config.setup import Lora, Setup
-    from .config.tiny import tiny
     from .explorer import explore
+    from .lint.checking import check
+    from .models.tiny_models import tiny
     from .pitfalls import diagnose
-    from .planning import plan
+    from .planner.planning import plan
     from .ranks import Ranks, launch
-    from .table import local_partitions
+    from .table.frame import local_partitions
 
 __all__ = [
     "SSH",
@@ -38,18 +38,18 @@ __all__ = [
     "tiny",
 ]
 _HOMES = {
-    "SSH": "config.cluster",
-    "Slurm": "config.cluster",
+    "SSH": "cluster.spec",
+    "Slurm": "cluster.spec",
     "Lora": "config.setup",
     "Setup": "config.setup",
-    "tiny": "config.tiny",
-    "check": "checking",
+    "tiny": "models.tiny_models",
+    "check": "lint.checking",
     "diagnose": "pitfalls",
     "explore": "explorer",
-    "plan": "planning",
+    "plan": "planner.planning",
     "Ranks": "ranks",
     "launch": "ranks",
-    "local_partitions": "table",
+    "local_partitions": "table.frame",
 }
 
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from packaging.version import Version
 
 from .config.setup import Setup
-from .config.shapes import SHAPES
 from .errors import SetupError, TooLargeError
-from .planning import Plan
+from .models.presets import SHAPES
+from .planner.planning import Plan
 from .ranks import LiveSource, Ranks
 from .views.snapshot import Snapshot
 from .views.source import TableSource

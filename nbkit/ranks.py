@@ -17,22 +17,23 @@ from typing import Any, Self
 import pandas as pd
 from tqdm import tqdm
 
-from . import magic, pitfalls, verification
-from .columns import label
-from .config.cluster import SSH, Slurm
-from .config.facts import Facts
-from .config.feed import Feed, Place
+from . import magic, pitfalls
+from .cluster.hosts import choose
+from .cluster.spec import SSH, Slurm
 from .config.setup import Amount, Count, Index, Setup, validated
 from .engines.deepspeed import releases
 from .errors import RankError, SetupError, name_ranks, one_of, suggest
-from .launcher import Request, Started, ask
-from .processes import interrupts
-from .processes.cluster import choose
-from .processes.console import StatusLine
-from .processes.devices import SHARED_GPUS, Placement
-from .processes.group import Group
-from .processes.pins import parse
-from .table import EVENT_COLUMNS, assemble, to_table
+from .models.info import Facts
+from .preflight import Request, Started, ask
+from .runtime import interrupts
+from .runtime.output import StatusLine
+from .runtime.pins import parse
+from .runtime.placement import SHARED_GPUS, Placement
+from .runtime.world import Group
+from .table.columns import label
+from .table.frame import EVENT_COLUMNS, assemble, to_table
+from .training.data import Feed, Place
+from .verify import comparison
 from .views import summary
 from .views.source import Switches
 
@@ -224,7 +225,7 @@ class Ranks:
         timeout = validated("timeout", timeout, Amount | None)
         with self._live() as group:
             name = f"<cell {next(self._cells)}>"
-            return group.call(f"nbkit.processes.agent:{how}", name, *args, on=on, timeout=timeout)
+            return group.call(f"nbkit.runtime.rank.server:{how}", name, *args, on=on, timeout=timeout)
 
     def run_script(self, path: str | os.PathLike, *argv: object) -> None:
         """Run an unmodified training script as `__main__`, with the environment that `torchrun` would give it.
@@ -318,7 +319,7 @@ class Ranks:
         >>> assert ranks.verify().ok.all()
         """
         steps = validated("steps", steps, Count)
-        return verification.verify(self._request, self._feed("verify", data, []), steps, adjusted, self._gpu_memory())
+        return comparison.verify(self._request, self._feed("verify", data, []), steps, adjusted, self._gpu_memory())
 
     def gather(self, parameter: str, what: str = "weight", of: str = "engine") -> Any:
         """One parameter, whole across ZeRO and TP, as a CPU tensor. A tied parameter goes by any of its names.

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from nbkit.pitfalls.diagnosis import catalogue
+from nbkit.pitfalls.match import catalogue
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "pitfalls.md"
 MARK = "<!-- scripts/pitfall_table.py writes the rest of this page. -->\n"

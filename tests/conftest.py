@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 import nbkit
-from nbkit.processes.devices import visible_gpus
+from nbkit.runtime.placement import visible_gpus
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -11,11 +11,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
+from ..engines.deepspeed.config_file import own_copy, read_config
 from ..errors import SetupError, suggest
+from ..models.presets import SHAPES, shape
+from ..models.tiny_models import TINY, tiny
 from .cache import cache_root
-from .files import own_copy, read_config
-from .shapes import SHAPES, shape
-from .tiny import TINY, tiny
 
 
 def _whole(value: Any) -> Any:

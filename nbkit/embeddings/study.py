@@ -15,12 +15,12 @@ from typing import Any
 import filelock
 import pandas as pd
 
-from ..config import chats
 from ..config.setup import Amount, Count, Index, Lora, Setup, validated
-from ..config.study import ChatFormat, Job
 from ..errors import SetupError, suggest
-from ..launcher import Request, ask, throw_away
-from ..processes import devices
+from ..preflight import Request, ask, throw_away
+from ..runtime import placement as devices
+from . import data as chats
+from .records import ChatFormat, Job
 from .results import Results, Store, collect, digest
 from .training import for_the_trainer
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..config.resolve import BATCH_KEYS, learning_rate
 from ..config.setup import Amount, Count, Setup, validated
+from ..engines.deepspeed.config import BATCH_KEYS, learning_rate
 
 _FROM_THE_TRAINER = (*BATCH_KEYS, "gradient_clipping")
 # For each of an optimizer's parameters that the Trainer also has: the Trainer's names for it, and its defaults.

@@ -9,8 +9,8 @@ from typing import Any
 import ipywidgets as widgets
 import pandas as pd
 
-from ..config.resolve import check_tp
 from ..config.setup import Lora
+from ..engines.deepspeed.config import check_tp
 from ..errors import RankError, SetupError
 from . import tables
 from .memory import memory

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 import pandas as pd
 
-from ..config.facts import Facts
 from ..config.setup import Setup
+from ..models.info import Facts
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,8 +20,8 @@ from pathlib import Path
 import psutil
 
 import nbkit
-from nbkit.launcher import ask, throw_away
-from nbkit.processes.pins import overlay
+from nbkit.preflight import ask, throw_away
+from nbkit.runtime.pins import overlay
 
 HERE = Path(__file__).parent
 os.environ.update(NBKIT_DEVICE="cpu", DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")

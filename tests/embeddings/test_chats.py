@@ -13,10 +13,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import nbkit
 from nbkit import Setup, SetupError, embeddings
-from nbkit.config.chats import read_chats, split
-from nbkit.worker.chat_format import settle
-from nbkit.worker.finetune import ChatTrainer
-from nbkit.worker.held_out import HeldOut
+from nbkit.embeddings.chat_format import settle
+from nbkit.embeddings.data import read_chats, split
+from nbkit.embeddings.evaluate import HeldOut
+from nbkit.embeddings.finetune import ChatTrainer
 
 # It asks whether a key is there, as Llama 3's does, so a null that Arrow had added would show.
 TEMPLATE = (

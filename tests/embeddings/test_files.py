@@ -9,7 +9,7 @@ import pytest
 
 import nbkit
 from nbkit import SetupError, embeddings
-from nbkit.config.chats import read_chats, split
+from nbkit.embeddings.data import read_chats, split
 
 DATA = Path(__file__).parents[2] / "data"
 

@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import nbkit
 from nbkit import Lora, Setup, SetupError, embeddings
-from nbkit.config.chats import Chat
-from nbkit.worker.finetune import check_trains
-from nbkit.worker.held_out import HeldOut
+from nbkit.embeddings.data import Chat
+from nbkit.embeddings.evaluate import HeldOut
+from nbkit.embeddings.finetune import check_trains
 
 DATA = Path(__file__).parents[2] / "data"
 TRAIN = DATA / "chat-train.jsonl"

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from nbkit import SetupError, diagnose
 from nbkit.pitfalls import explain
-from nbkit.pitfalls.diagnosis import CONFIDENCES, SIZE_LIMIT, catalogue
+from nbkit.pitfalls.match import CONFIDENCES, SIZE_LIMIT, catalogue
 
 ROOT = Path(__file__).parents[2]
 HANGS = {"divergent-modules", "rank0-only-collective", "generate-desync"}

@@ -4,7 +4,7 @@ import pytest
 
 import nbkit
 from nbkit.pitfalls import diagnose, explain
-from nbkit.pitfalls.diagnosis import catalogue
+from nbkit.pitfalls.match import catalogue
 
 PRELUDE = """
 import copy, contextlib, datetime, transformers

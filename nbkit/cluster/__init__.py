@@ -1,0 +1,1 @@
+"""Run ranks on other machines, over SSH or Slurm."""

@@ -1,0 +1,135 @@
+"""A Slurm job that holds nodes. Each command on a node is a step of it, so it outlasts any ranks."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+
+from ..errors import SetupError
+from ..runtime.output import StatusLine
+from . import slurm_reaper
+
+_WAITING = ("PENDING", "CONFIGURING", "UNKNOWN")
+_DEFAULTS = ("--job-name=nbkit", "--output=/dev/null", "--no-requeue")
+_STEP = ("--nodes=1", "--ntasks=1", "--overlap", "--whole", "--cpu-bind=none", "--mpi=none", "--quiet")
+
+
+def environ() -> dict[str, str]:
+    """The kernel's environment, less what Slurm's commands would take over from a job that the kernel runs in."""
+    kept = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+    return {k: v for k, v in os.environ.items() if k in kept or not k.startswith(("SLURM_", "CUDA_VISIBLE_DEVICES"))}
+
+
+def _run(*command: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(command, env=environ(), capture_output=True, text=True, errors="replace")
+
+
+def _names(nodes: str) -> list[str]:
+    return _run("scontrol", "show", "hostnames", nodes).stdout.split()
+
+
+def _tasks(options: list[str], ranks: int) -> list[str]:
+    """A task for each rank, so that each has a CPU; unless the options count tasks themselves."""
+    if any(option.startswith("--ntasks") for option in options):
+        return []
+    nodes = next((int(option[8:]) for option in options if re.fullmatch(r"--nodes=[1-9]\d*", option)), None)
+    return [f"--ntasks-per-node={-(-ranks // nodes)}" if nodes else f"--ntasks={ranks}"]
+
+
+def _check_gpus_can_be_shared() -> None:
+    """Refuse a Slurm whose --overlap shares only CPUs: our steps would wait for the GPUs of the kernel's step."""
+    release = re.search(r"(\d+)\.(\d+)", _run("srun", "--version").stdout)
+    if release and (int(release[1]), int(release[2])) < (22, 5):
+        raise SetupError(
+            f"The kernel's own step holds the job's GPUs, and Slurm {release[0]} cannot share them with another step; "
+            "22.05 can. Start Jupyter from the batch script, without srun, or ask for a new job with "
+            "nbkit.Slurm(nodes=...)."
+        )
+
+
+class Job:
+    def __init__(self, options: list[str], ranks: int) -> None:
+        if not shutil.which("sbatch"):
+            raise SetupError("Slurm's sbatch is not on the PATH. Start Jupyter on a login node, or in an allocation.")
+        self.own = bool(options) or "SLURM_JOB_ID" not in os.environ
+        if not self.own and "SLURM_STEP_GPUS" in os.environ:
+            _check_gpus_can_be_shared()
+        self.id = "" if self.own else os.environ["SLURM_JOB_ID"]
+        self._options = [*_DEFAULTS, *_tasks(options, ranks), *options]
+        self.gpus: dict[str, int] = {}
+        self._keeper: subprocess.Popen[str] | None = None
+
+    def _submit(self) -> None:
+        self.cancel()
+        options = [*self._options, "--parsable", "--wrap=sleep infinity"]
+        with tempfile.TemporaryFile("w+", errors="replace") as log:
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-P", slurm_reaper.__file__, str(os.getpid()), *options],
+                env=environ(),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+                start_new_session=True,
+            )
+            with self._keeper.stdout as answer:  # type: ignore[union-attr]
+                self.id = answer.readline().strip()
+            log.seek(0)
+            if not self.id:
+                raise SetupError(f"Slurm rejected the job ({' '.join(self._options)}):\n{log.read().strip()}")
+
+    def _status(self) -> list[str]:
+        """Its state, its nodes, and the reason for that state."""
+        squeue = _run("squeue", "--noheader", "--states=all", f"--jobs={self.id}", "--format=%T|%N|%r")
+        if squeue.stdout.strip():
+            return squeue.stdout.splitlines()[0].split("|", 2)
+        forgotten = not squeue.returncode or "Invalid job id" in squeue.stderr
+        return ["ENDED" if forgotten else "UNKNOWN", "", squeue.stderr.strip()]
+
+    def nodes(self) -> list[str]:
+        """The job's nodes, once it runs. A job of our own is submitted, or submitted again if it has ended."""
+        start = time.monotonic()
+        try:
+            if self.own and (not self.id or self.fate()):
+                self._submit()
+            with StatusLine() as line:
+                while (status := self._status())[0] in _WAITING:
+                    waited = time.monotonic() - start
+                    line.show(f"Slurm job {self.id} has waited {waited:.0f} s ({status[2]}). Interrupt to cancel it.")
+                    time.sleep(min(0.2 + waited / 10, 5))
+        except BaseException:
+            self.cancel()
+            raise
+        if status[0] != "RUNNING":
+            raise SetupError(self.fate())
+        details = _run("scontrol", "show", "job", "--details", self.id).stdout
+        self.gpus = {
+            node: sum(map(int, re.findall(r"\bgpu:(?:[^:,(]+:)?(\d+)\(", resources)))
+            for nodes, resources in re.findall(r"\sNodes=(\S+) CPU_IDs=.* GRES=(\S*)", details)
+            for node in _names(nodes)
+        }
+        return _names(status[1])
+
+    def fate(self) -> str:
+        """A sentence on why the job no longer runs; empty if it does."""
+        state, _, reason = self._status()
+        if state == "TIMEOUT" or reason == "TimeLimit":
+            return f"Slurm job {self.id} has reached its time limit."
+        how = "" if state in ("COMPLETING", "ENDED") else f" ({state})"
+        return "" if state in ("RUNNING", *_WAITING) else f"Slurm job {self.id} has ended{how}."
+
+    def step(self, node: str) -> list[str]:
+        """The start of a command that runs on one node, with all that the job has there."""
+        # Or the step takes over the job's --gpus-per-task, and gets too few; or its --gpus, and is refused.
+        gpus = [f"--gpus={count}"] if (count := self.gpus.get(node)) else []
+        return ["srun", f"--jobid={self.id}", f"--nodelist={node}", "--job-name=nbkit", *_STEP, *gpus]
+
+    def cancel(self) -> None:
+        """Give back a job of our own."""
+        if self._keeper:
+            self._keeper.terminate()
+            self._keeper.wait()
+            self._keeper, self.id = None, ""

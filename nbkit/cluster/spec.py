@@ -1,0 +1,106 @@
+"""`SSH` and `Slurm`: validated descriptions of where ranks run, and DeepSpeed's hostfile."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..engines.deepspeed.config_file import SIZE_LIMIT
+from ..errors import SetupError
+
+_HOST = re.compile(r"(\w[\w.-]*@)?[\w:][\w.:-]*", re.ASCII)  # nothing that ssh or a shell would act on
+_NOT_ONE_JOB = ("array", "clusters", "parsable", "test-only", "wait", "wrap")
+
+
+class Machines:
+    """What `SSH` and `Slurm` share."""
+
+    def __init__(self, arguments: list[str], python: Any, directory: Any) -> None:
+        paths = {name: path for name, path in (("python", python), ("directory", directory)) if path is not None}
+        for name, path in paths.items():
+            if not isinstance(path, str | os.PathLike) or not re.fullmatch(r"[^-\0][^\0]*", os.fspath(path)):
+                raise SetupError(f"{name}={path!r} is not valid: it should be a path on the hosts.")
+        self.python, self.directory = (path and os.fspath(path) for path in (python, directory))
+        self._arguments = [*arguments, *(f"{name}={os.fspath(path)!r}" for name, path in paths.items())]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(self._arguments)})"
+
+
+class SSH(Machines):
+    """Hosts that `ssh` reaches without a prompt: a list of names, or the path of DeepSpeed's hostfile.
+
+    `python` and `directory` are the interpreter and the working directory there, if they are not the kernel's paths.
+
+    >>> nbkit.launch(setup, world_size=16, cluster=nbkit.SSH(["gpu1", "gpu2"], python="~/venv/bin/python"))
+    """
+
+    def __init__(
+        self, hosts: Sequence[str] | str | os.PathLike, *, python: str | None = None, directory: str | None = None
+    ) -> None:
+        if isinstance(hosts, str | os.PathLike):
+            hosts = os.fspath(hosts)
+            origin, entries = f"The hostfile {hosts[:200]}", list(_hostfile(hosts))
+        elif isinstance(hosts, list | tuple):
+            origin, entries = "The list of hosts", [(name, 0) for name in hosts]
+        else:
+            raise SetupError(f'{hosts!r} is not a cluster. Give a list of hosts, the path of a hostfile, or "slurm".')
+        self.slots: dict[str, int] = {}  # 0 sets no limit
+        for name, slots in entries:
+            if not isinstance(name, str) or not _HOST.fullmatch(name):
+                raise SetupError(f"{origin} has {name!r}, which is no host or user@host. Options go in ~/.ssh/config.")
+            if name in self.slots:
+                raise SetupError(f"{origin} has {name} twice. Name each host once.")
+            self.slots[name] = slots
+        if not self.slots:
+            raise SetupError(f"{origin} names no host.")
+        super().__init__([repr(hosts)], python, directory)
+
+
+class Slurm(Machines):
+    """A Slurm job with these `sbatch` options; with none, the job that the kernel runs in, if it runs in one.
+
+    `gpus_per_node=8` stands for `--gpus-per-node=8`, and `exclusive=True` for `--exclusive`. `python` and
+    `directory` are as for `SSH`.
+
+    >>> nbkit.launch(setup, world_size=16, cluster=nbkit.Slurm(nodes=2, gpus_per_node=8, time="2:00:00"))
+    """
+
+    def __init__(self, *, python: str | None = None, directory: str | None = None, **options: str | int | bool) -> None:
+        self.options: list[str] = []
+        for key, value in options.items():
+            name = key.replace("_", "-")
+            if not re.fullmatch(r"[a-z][a-z-]+", name) or any(other.startswith(name) for other in _NOT_ONE_JOB):
+                raise SetupError(f"Slurm takes sbatch's long options for one job, such as nodes=2, and not {key}.")
+            if not isinstance(value, str | int) or not str(value).isprintable():
+                raise SetupError(f"{key}={value!r} is not valid: it should be one line of text, a number or True.")
+            if value is not False:
+                self.options.append(f"--{name}" if value is True else f"--{name}={value}")
+        super().__init__([f"{key}={value!r}" for key, value in options.items()], python, directory)
+
+
+def as_cluster(cluster: Any) -> SSH | Slurm:
+    """What `launch`'s `cluster` stands for."""
+    if isinstance(cluster, SSH | Slurm):
+        return cluster
+    return Slurm() if isinstance(cluster, str) and cluster.strip().lower() == "slurm" else SSH(cluster)
+
+
+def _hostfile(path: str) -> Iterator[tuple[str, int]]:
+    try:
+        with open(Path(path).expanduser(), encoding="utf-8-sig") as file:
+            text = file.read(SIZE_LIMIT + 1)
+        if len(text) > SIZE_LIMIT:
+            raise ValueError(f"it is over {SIZE_LIMIT:,} characters")
+    except (OSError, ValueError) as error:
+        reason = "it is not UTF-8" if isinstance(error, UnicodeError) else getattr(error, "strerror", error)
+        hint = f" For one host of that name, write [{path[:200]!r}]." * isinstance(error, FileNotFoundError)
+        raise SetupError(f"The hostfile {path[:200]} cannot be read: {reason}.{hint}") from None
+    for number, line in enumerate(text.split("\n"), 1):
+        if entry := line.partition("#")[0].strip():
+            # MPI's hostfiles may go on with max_slots=, which DeepSpeed passes over too.
+            found = re.fullmatch(r"(\S+)\s+slots\s*=\s*0*([1-9]\d{0,5})(\s+max[-_]slots=\d+)?", entry, re.IGNORECASE)
+            if not found:
+                raise SetupError(f'Line {number} of {path} is {entry[:80]!r}. Write "name slots=8", with 1 or more.')
+            yield found[1], int(found[2])

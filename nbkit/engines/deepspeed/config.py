@@ -1,0 +1,296 @@
+"""From a `Setup` to the DeepSpeed config that runs, with a list of what nbkit changed on the way."""
+
+import copy
+from typing import Any
+
+from ...config.setup import OFFLOAD_KEYS, Amount, Count, Setup, offload_device, validated
+from ...errors import SetupError, one_of
+from ...models.info import Facts
+from .config_changes import ASKED, describe, differences
+from .config_file import leaves, put
+
+LR, MICRO_BATCH_SIZE, MAX_GRAD_NORM = 1e-3, 2, 1.0
+TOTAL_STEPS = 1000  # for a scheduler's "auto": a notebook's run has no planned end
+BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+# The params of each scheduler that replace the optimizer's rate: the one that `lr` sets, and the lowest rate.
+_SCHEDULED_RATES = {
+    "WarmupLR": ("warmup_max_lr", "warmup_min_lr"),
+    "WarmupDecayLR": ("warmup_max_lr", "warmup_min_lr"),
+    "OneCycle": ("cycle_max_lr", "cycle_min_lr"),
+    "LRRangeTest": ("lr_range_test_min_lr", None),
+    "OneCycleLR": ("max_lr", None),
+    "CyclicLR": ("max_lr", "base_lr"),
+    "CosineAnnealingLR": (None, "eta_min"),
+    "CosineAnnealingWarmRestarts": (None, "eta_min"),
+}
+
+
+def _rate(config: dict, key: str) -> float | None:
+    """Return the number at a dotted key. A scheduler may give it as a list, for nbkit's one parameter group."""
+    value = dict(leaves(config)).get(key)
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    return value if isinstance(value, int | float) else None
+
+
+def _scheduled_rates(config: dict) -> tuple[str, ...]:
+    """Return the dotted keys of the scheduler's own rate and of its lowest one; "" where it has none."""
+    names = _SCHEDULED_RATES.get(str(config.get("scheduler", {}).get("type")), (None, None))
+    return tuple(f"scheduler.params.{name}" if name else "" for name in names)
+
+
+def learning_rate(setup: Setup) -> float:
+    """Return the Setup's rate; else that of the config's optimizer, or of its scheduler; else the default."""
+    config = setup._config
+    rates = (setup.lr, _rate(config, "optimizer.params.lr"), _rate(config, _scheduled_rates(config)[0]))
+    return next((rate for rate in rates if rate is not None), LR)
+
+
+def check_tp(setup: Setup, world_size: int, facts: Facts) -> None:
+    if setup.tp == 1:
+        return
+    if facts.tp_refusal and not _own_tp_rules(setup):
+        raise SetupError(f"tp={setup.tp} is refused: {facts.tp_refusal}")
+    heads = facts.heads
+    for kind, count in heads.items():
+        if count % setup.tp:
+            valid = [n for n in range(1, count + 1) if not any(other % n for other in heads.values())]
+            raise SetupError(f"tp={setup.tp} does not divide {count} {kind} heads; use {one_of(valid)}.")
+    if world_size % setup.tp:
+        valid = [n for n in range(1, world_size + 1) if not any(other % n for other in (world_size, *heads.values()))]
+        raise SetupError(
+            f"tp={setup.tp} does not divide world_size={world_size}; use tp={one_of(valid)}, "
+            f"or a multiple of {setup.tp} ranks."
+        )
+
+
+def _own_tp_rules(setup: Setup) -> bool:
+    return not setup.lora and bool(
+        {"partition_config", "preset_model"} & setup._config.get("tensor_parallel", {}).keys()
+    )
+
+
+class Resolved:
+    """`.config` is what DeepSpeed gets; `.adjustments` says where and why that is not what was asked for.
+
+    The adjustments come from comparing the two configs at the end, so a change is listed even if it gives no reason.
+    """
+
+    def __init__(self, setup: Setup, facts: Facts, world_size: int, on_gpu: bool) -> None:
+        check_tp(setup, world_size, facts)
+        self._setup, self._facts = setup, facts
+        self.config: dict[str, Any] = copy.deepcopy(setup._config)
+        self._reasons: dict[str, str] = {}  # by dotted key
+        self._summaries: dict[str, str] = {}  # by section: one sentence in place of a list of its changes
+        self._stage()
+        self._batch_sizes(world_size // setup.tp)
+        self._precision()
+        self._offload()
+        self._clipping()
+        self._optimizer()
+        self._rates()
+        self._thresholds()
+        self._tensor_parallel()
+        self._refuse_the_rest(world_size, on_gpu)
+        self.adjustments = self._adjustments()
+
+    def _adjustments(self) -> list[str]:
+        summarised = tuple(f"{section}." for section in self._summaries)
+        changes = [c for c in differences(self._setup._config, self.config) if not c.key.startswith(summarised)]
+        if self._setup.deepspeed is None:  # the whole config is nbkit's, so only what may surprise is listed
+            explained = {key for key, why in self._reasons.items() if why != ASKED}
+            changes = [c for c in changes if c.key in explained and not c.key.startswith("optimizer.")]
+        return describe(changes, self._reasons) + list(self._summaries.values())
+
+    def _get(self, key: str) -> Any:
+        return dict(leaves(self.config)).get(key)
+
+    def _set(self, key: str, value: Any, why: str = "") -> None:
+        """Set a dotted key, and keep the reason for `adjustments`."""
+        put(self.config, key, value)
+        if why:
+            self._reasons[key] = why
+
+    def _remove(self, key: str, why: str) -> None:
+        *sections, last = key.split(".")
+        holder = self.config
+        for name in sections:
+            holder = holder[name]
+        if last in holder:
+            del holder[last]
+            self._reasons[key] = why
+
+    def _fill(self, key: str, value: Any, why: str = "") -> None:
+        if self._get(key) == "auto":
+            self._set(key, value, why)
+
+    def _asked(self, argument: str) -> str:
+        """Return the reason for a value that comes from this argument of the Setup, or "" if it was left out."""
+        return ASKED if argument in self._setup._given else ""
+
+    def _stage(self) -> None:
+        why = self._asked("stage")
+        if not why and self._setup.deepspeed is not None and self._get("zero_optimization.stage") is None:
+            why = "the config names no stage. DeepSpeed alone would take 0"
+        self._set("zero_optimization.stage", self._setup.stage, why)
+
+    def _batch_sizes(self, replicas: int) -> None:
+        total, micro, steps = (
+            None if (value := self.config.get(key)) in (None, "auto") else validated(key, value, Count)
+            for key in BATCH_KEYS
+        )
+        micro = self._setup.micro_batch_size or micro
+        micro = micro or (max(1, total // replicas // (steps or 1)) if total else MICRO_BATCH_SIZE)
+        steps = steps or (max(1, total // replicas // micro) if total else 1)
+        if total and total != micro * steps * replicas:
+            raise SetupError(
+                f"The config's train_batch_size is {total}, but micro batch {micro} × {steps} accumulation steps × "
+                f'{replicas} data-parallel ranks is {micro * steps * replicas}. Set it to "auto", or change world_size.'
+            )
+        self._set("train_batch_size", micro * steps * replicas)
+        self._set("train_micro_batch_size_per_gpu", micro, self._asked("micro_batch_size"))
+        self._set("gradient_accumulation_steps", steps)
+        if self._setup.tp > 1:
+            self._remove("train_batch_size", "DeepSpeed checks it against all ranks, not the data-parallel ones")
+
+    def _precision(self) -> None:
+        if "bfloat16" in self.config:
+            self.config["bf16"] = self.config.pop("bfloat16") | self.config.get("bf16", {})
+        for name in ("fp16", "bf16"):
+            if name in self.config or name == self._setup.dtype:
+                self._set(f"{name}.enabled", name == self._setup.dtype, self._asked("dtype"))
+        if self._setup.dtype == "fp16" and "fp16" not in self._setup._config:
+            self._set("fp16.initial_scale_power", 10, "from DeepSpeed's 16, the first steps overflow and are skipped")
+
+    def _offload(self) -> None:
+        for what, (section, flag) in OFFLOAD_KEYS.items():
+            device = offload_device(self.config["zero_optimization"], what)
+            if self._setup.offloads(what) != (device != "none"):
+                self._remove(f"zero_optimization.{flag}", ASKED)
+                self._set(f"zero_optimization.{section}.device", "cpu" if device == "none" else "none", ASKED)
+            elif device == "nvme" and self._setup.stage < 3:
+                raise SetupError(
+                    f"{section} to NVMe needs stage 3: at stage {self._setup.stage} DeepSpeed keeps it in memory. "
+                    'Use stage=3, or "device": "cpu".'
+                )
+
+    def _clipping(self) -> None:
+        key, given = "gradient_clipping", self._get("gradient_clipping")
+        if self._setup.max_grad_norm is not None:
+            self._set(key, self._setup.max_grad_norm, ASKED)
+        elif given is None and self._setup.deepspeed is not None:
+            self._set(key, MAX_GRAD_NORM, "the default of DeepSpeed 0.20, where 0.16 does not clip; 0 turns it off")
+        else:
+            self._set(key, MAX_GRAD_NORM if given in (None, "auto") else validated(key, given, Amount))
+
+    def _optimizer(self) -> None:
+        if not self.config.get("optimizer"):
+            default = {"type": "AdamW", "params.lr": learning_rate(self._setup), "params.weight_decay": 0.0}
+            for key, value in default.items():
+                self._set(f"optimizer.{key}", value, "the config names no optimizer, so it is the Trainer's")
+        for key, value in {"betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.0}.items():
+            self._fill(f"optimizer.params.{key}", value)
+        is_adam = str(self._get("optimizer.type")).lower() in ("adam", "adamw")
+        choice = "optimizer.params.torch_adam"
+        if is_adam and self._get(choice) in (None, "auto"):
+            if setting := self._key_that_needs_deepspeeds_adam():
+                self._set(choice, False, f"only DeepSpeed's Adam, which is compiled, can run this {setting}")
+            else:
+                self._stand_in_torchs_adam()
+        if self._setup.offloads("optimizer") and self._get(choice) is not False:
+            self._set("zero_force_ds_cpu_optimizer", False, "lets offload use an optimizer other than CPUAdam")
+
+    def _key_that_needs_deepspeeds_adam(self) -> str | None:
+        if self._get("optimizer.params.bias_correction") in (False, 0):
+            return "bias_correction"
+        if not self._setup.offloads("optimizer"):
+            return None
+        for name in ("zenflow", "reflow"):
+            if self.config["zero_optimization"].get(name) is not None:
+                return name
+        for key, value in leaves(self.config):
+            name = key.rpartition(".")[2]
+            if value and name.endswith(("master_weights_and_grads", "super_offload")):
+                return name
+            if key.endswith("offload_optimizer.ratio") and isinstance(value, int | float) and value < 1:
+                return "offload_optimizer.ratio"
+        return None
+
+    def _stand_in_torchs_adam(self) -> None:
+        """Use torch's Adam, with the params that make it compute what DeepSpeed's would."""
+        why = "torch's Adam needs no compiler; false asks for DeepSpeed's"
+        if self._get("optimizer.params.amsgrad"):
+            why += ", which refuses amsgrad, or ignores it under offload"
+        self._set("optimizer.params.torch_adam", True, why)
+        if "weight_decay" not in self.config["optimizer"]["params"]:
+            self._set("optimizer.params.weight_decay", 0.0, "DeepSpeed's default, where torch's AdamW has 0.01")
+        for name in ("bias_correction", "set_grad_none", "fp32_optimizer_states"):
+            self._remove(f"optimizer.params.{name}", "torch's Adam takes no such argument, and computes the same")
+
+    def _rates(self) -> None:
+        lr = learning_rate(self._setup)
+        scheduled, lowest = _scheduled_rates(self.config)
+        if self._setup.lr is not None:
+            old, floor = _rate(self.config, scheduled or "optimizer.params.lr"), _rate(self.config, lowest)
+            self._set("optimizer.params.lr", lr, ASKED)
+            for key in ("optimizer.params.muon_lr", "optimizer.params.adam_lr"):  # Muon prefers these to lr
+                if self._get(key) is not None:
+                    self._set(key, lr, ASKED)
+            if scheduled:
+                self._set(scheduled, lr, ASKED)
+            if floor is not None and floor > lr:
+                scaled = lr * floor / old if old and old > floor else lr
+                self._set(lowest, scaled, "it would be above the Setup's lr, so it is scaled with it")
+        self._fill("optimizer.params.lr", lr)
+        self._fill("scheduler.params.warmup_max_lr", lr)
+        self._fill("scheduler.params.warmup_min_lr", 0)
+        self._fill("scheduler.params.warmup_num_steps", 1)
+        self._fill("scheduler.params.total_num_steps", TOTAL_STEPS, "a notebook's run has no planned length")
+
+    def _thresholds(self) -> None:
+        facts, hidden = self._facts, self._facts.hidden_size
+        trainers = {  # the Trainer's formulas
+            "reduce_bucket_size": hidden * hidden,
+            "stage3_prefetch_bucket_size": int(0.9 * hidden * hidden),
+            "stage3_param_persistence_threshold": 10 * hidden,
+        }
+        for key, value in trainers.items():
+            self._fill(f"zero_optimization.{key}", value)
+        if self._setup.deepspeed is not None or self._setup.stage == 0:
+            return
+        scaled = {"reduce_bucket_size": min(max(facts.numel // 2, 2), 500_000_000)}
+        if self._setup.stage == 3:
+            window = min(facts.numel // 4, 1_000_000_000)
+            scaled = trainers | scaled | {"stage3_max_live_parameters": window, "stage3_max_reuse_distance": window}
+            scaled["stage3_param_persistence_threshold"] = min(10 * hidden, facts.largest // 4)
+            self._summaries["zero_optimization"] = (
+                "Stage 3's thresholds are scaled to the model, so that it is really partitioned."
+            )
+        self.config["zero_optimization"] |= scaled
+
+    def _tensor_parallel(self) -> None:
+        setup, facts = self._setup, self._facts
+        if setup.tp == 1:
+            if self._get("tensor_parallel.autotp_size") not in (None, 0):
+                self._set("tensor_parallel.autotp_size", 0, self._asked("tp") or "0 turns AutoTP off")
+            return
+        self._set("tensor_parallel.autotp_size", setup.tp, self._asked("tp"))
+        if facts.tied:
+            self._set("tensor_parallel.vocab_parallel_lm_head", False, "a split tied head returns split logits")
+        if setup.lora:
+            self._remove("tensor_parallel.preset_model", "its rules would split the modules that have adapters")
+            rules = {"use_default_specs": False, "layer_specs": copy.deepcopy(list(facts.tp_specs))}
+            self.config["tensor_parallel"]["partition_config"] = rules
+            self._summaries["tensor_parallel.partition_config"] = (
+                f"tensor_parallel.partition_config leaves {', '.join(facts.tp_whole) or 'nothing'} unsplit: "
+                "AutoTP deletes the adapters of a module that it splits."
+            )
+
+    def _refuse_the_rest(self, world_size: int, on_gpu: bool) -> None:
+        zero = self.config["zero_optimization"]
+        if not on_gpu and (quantized := [key for key in zero if key.startswith("zero_quantized") and zero[key]]):
+            raise SetupError(f"ZeRO++'s {', '.join(quantized)} need CUDA kernels. Use GPUs, or set them to false.")
+        if isinstance(group := zero.get("zero_hpz_partition_size"), int) and group > 1 and world_size % group:
+            raise SetupError(
+                f"zero_hpz_partition_size={group} does not divide world_size={world_size}; 1 turns it off."
+            )

@@ -1,0 +1,60 @@
+"""Refuse to train an engine that was left in the middle of a step, with part of its gradients or of its update."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from ...errors import SetupError
+from ...runtime.rank import serving
+
+HALF_STEP = (
+    "This engine was left in the middle of a step, by an interrupt or an error, so further training would be wrong. "
+    "Its table and weights can still be read. Call `restart()` to train again."
+)
+# The engines whose step has begun and not ended, each with the request that last worked on it.
+_unfinished: weakref.WeakKeyDictionary[Any, serving.Request] = weakref.WeakKeyDictionary()
+_failed: weakref.WeakSet = weakref.WeakSet()
+
+
+def _begin(engine: Any) -> None:
+    """Note that the current request works on this engine's step. Raises if an earlier step was cut short."""
+    if engine in _failed or (engine in _unfinished and _unfinished[engine].interrupted):
+        raise SetupError(HALF_STEP)
+    _unfinished[engine] = serving.current
+
+
+def watch(engine_class: Any) -> None:
+    """Wrap `backward` and `step`, so that they notice an interrupted step in the user's own loop too."""
+    plain_backward, plain_step = engine_class.backward, engine_class.step
+
+    @functools.wraps(plain_backward)
+    def backward(engine: Any, *args: Any, **kwargs: Any) -> Any:
+        _begin(engine)
+        return plain_backward(engine, *args, **kwargs)
+
+    @functools.wraps(plain_step)
+    def step(engine: Any, *args: Any, **kwargs: Any) -> Any:
+        _begin(engine)
+        is_last = engine.is_gradient_accumulation_boundary()
+        result = plain_step(engine, *args, **kwargs)
+        if is_last:
+            del _unfinished[engine]
+        return result
+
+    engine_class.backward, engine_class.step = backward, step
+
+
+@contextlib.contextmanager
+def whole_step(engine: Any, losses: list) -> Iterator[None]:
+    """Guard one step of `train`. An error does no harm as long as `losses` is empty: no backward pass has begun."""
+    _begin(engine)
+    try:
+        yield
+    except Exception:
+        _unfinished.pop(engine, None)
+        if losses:
+            _failed.add(engine)
+        raise
+    _unfinished.pop(engine, None)

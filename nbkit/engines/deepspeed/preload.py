@@ -1,0 +1,186 @@
+"""Prepare the warm parent, and then each rank."""
+
+import collections
+import contextlib
+import ctypes
+import dis
+import functools
+import importlib
+import importlib.metadata
+import itertools
+import logging
+import os
+import sys
+import traceback
+import types
+import warnings
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+from ...runtime.pickling import NAMESPACE
+from . import old_releases
+
+_WORKER = ("build", "inspection", "plan", "reference", "schema", "script", "staging", "survey", "train")
+# What every build would import late. Only speed depends on these, and a pinned release lacks some.
+_LATE = (
+    "accelerate",
+    "deepspeed.comm.mori",
+    "deepspeed.runtime.determinism",
+    "deepspeed.runtime.quantization.config",
+    "deepspeed.runtime.superoffload.superoffload_stage3",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+    "deepspeed.module_inject.auto_ep_config",
+    "peft",
+    "peft.utils.transformers_weight_conversion",
+    "torch._subclasses.schema_check_mode",
+    "transformers.trainer_utils",
+)
+_LATE_ON_CPU = ("deepspeed.module_inject.auto_ep_layer",)  # it defines Triton kernels, which may touch CUDA
+
+
+def _cuda_initialised() -> bool:
+    """Ask the driver, because torch does not know of every library that calls it."""
+    try:
+        return ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0
+    except OSError:
+        return False
+
+
+def preload() -> bool:
+    """Import what ranks need. Returns whether this process can still be forked."""
+    with _triton_without_cuda():
+        _import_and_patch()
+    return not _cuda_initialised()
+
+
+@contextlib.contextmanager
+def _triton_without_cuda() -> Iterator[None]:
+    """Answer `has_triton` without a device. torchao asks at import, and torch's own answer starts CUDA."""
+    import torch
+    from torch.utils import _triton
+
+    real, importing = _triton.has_triton, True
+
+    def has_triton() -> bool:  # modules keep this function, so it has to give the true answer later
+        return _triton.has_triton_package() and torch.cuda.is_available() if importing else real()
+
+    try:
+        with mock.patch.object(_triton, "has_triton", has_triton):
+            yield
+    finally:
+        importing = False
+
+
+def _import_and_patch() -> None:
+    if old_releases.is_old():
+        old_releases.load()
+    import deepspeed
+    import transformers
+
+    from ...runtime.rank import gpu_memory
+    from . import autotp, gradient_hooks, half_steps
+
+    # Without this, joining a group on the CPU probes every op and compiles one for about a minute.
+    deepspeed.ops.__compatible_ops__ = collections.defaultdict(bool)
+    deepspeed.utils.logger.setLevel(logging.WARNING)
+    transformers.logging.disable_progress_bar()
+    for module in _WORKER:
+        importlib.import_module(f"nbkit.worker.{module}")
+    if "peft==" in os.environ.get("NBKIT_PINS", ""):
+        importlib.import_module("peft")  # a pin that cannot be imported is refused before any rank starts
+    _rehearse()
+    # DeepSpeed's calls, not the user's.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+    _record_engines(deepspeed.DeepSpeedEngine)
+    autotp.record_layouts()
+    gradient_hooks.watch(deepspeed.DeepSpeedEngine)
+    half_steps.watch(deepspeed.DeepSpeedEngine)
+    _announce_compiling(deepspeed.ops.op_builder.builder.OpBuilder)
+    gpu_memory.remember_peak()
+
+
+def _rehearse() -> None:
+    """Fill the libraries' caches once, rather than on every rank."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    late = list(_LATE)
+    if os.environ["DS_ACCELERATOR"] == "cpu":
+        late += _LATE_ON_CPU
+    for module in late:
+        with contextlib.suppress(Exception):  # whoever needs this module imports it again, and gets the error
+            importlib.import_module(module)
+    for family in ("llama", "qwen2"):
+        with contextlib.suppress(ImportError):  # new in transformers 5
+            from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+            get_checkpoint_conversion_mapping(family)  # compiles a thousand patterns
+        with torch.device("meta"):
+            AutoModelForCausalLM.from_config(AutoConfig.for_model(family, num_hidden_layers=1))
+
+
+def _binders() -> list[types.CodeType]:
+    """The running code that assigns a global `engine` of its own."""
+    codes = [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_globals is NAMESPACE]
+    stores = {("STORE_NAME", "engine"), ("STORE_GLOBAL", "engine")}
+    return [code for code in codes if any((i.opname, i.argrepr) in stores for i in dis.get_instructions(code))]
+
+
+def _record_engines(engine_class: Any) -> None:
+    construct, serials = engine_class.__init__, itertools.count()
+
+    @functools.wraps(construct)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        self.nbkit_serial, self.nbkit_binders = next(serials), _binders()
+        earlier = getattr(NAMESPACE.get("engine"), "__dict__", {}).get("nbkit_binders", ())
+        # A script that calls its policy `engine` must not find its teacher there. Otherwise the name is ours, and is
+        # set first, so that a half-built engine can be looked at.
+        if not set(map(id, earlier)) & set(map(id, self.nbkit_binders)):
+            NAMESPACE["engine"] = self
+        construct(self, *args, **kwargs)
+
+    engine_class.__init__ = __init__
+
+
+def _announce_compiling(builder_class: Any) -> None:
+    load = builder_class.jit_load
+
+    @functools.wraps(load)
+    def jit_load(self: Any, *args: Any, **kwargs: Any) -> Any:
+        print(f"Compiling DeepSpeed's {self.name} op, which takes minutes the first time.", flush=True)
+        return load(self, *args, **kwargs)
+
+    builder_class.jit_load = jit_load
+
+
+def connect(kind: str, pinned: list[str]) -> tuple[dict[str, str], list[str]]:
+    """Give DeepSpeed the process group. Returns the versions that this rank really imported, and adjustments."""
+    import deepspeed
+    import torch.distributed as dist
+
+    from . import gloo_copies
+
+    if kind == "sim":
+        from . import fake_device
+
+        NAMESPACE["device"] = fake_device.install()
+    old, shared_gpu = old_releases.is_old(), kind == "cuda" and dist.get_backend() == "gloo"
+    adjustments = [old_releases.ADJUSTMENT] if old else []
+    if kind == "sim" or (shared_gpu and old):
+        gloo_copies.install()
+    elif shared_gpu:
+        gloo_copies.mend_deepspeeds()
+        adjustments.append(gloo_copies.ADJUSTMENT)
+    deepspeed.init_distributed(dist.get_backend())
+    NAMESPACE["deepspeed"] = deepspeed
+    names = dict.fromkeys(["torch", "deepspeed", "transformers", "peft", *pinned])
+    return {name: _version(name) for name in names}, adjustments
+
+
+def _version(library: str) -> str:
+    """Return the release that this rank has imported, or else the one that is first on its path."""
+    try:
+        return str(getattr(sys.modules.get(library), "__version__", None) or importlib.metadata.version(library))
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"

@@ -1,0 +1,121 @@
+"""Patch what DeepSpeed and PEFT get wrong or refuse, for the engines that nbkit builds.
+
+tests/engines/test_workarounds.py fails when one of these is no longer needed.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
+from deepspeed.runtime.zero import GatheredParameters, parameter_offload
+
+from ...config.setup import Setup
+
+
+@contextlib.contextmanager
+def while_building(setup: Setup, adjustments: list[str]) -> Iterator[None]:
+    if setup.stage == 3 and setup.tp > 1 and not callable(setup.model):
+        adjustments.append("tensor_parallel is hidden from transformers, which refuses to load under it at stage 3.")
+    if setup.lora and setup.dtype != "fp32":
+        adjustments.append(f"Adapters are {setup.dtype}, not PEFT's fp32: parameter offload takes only one dtype.")
+    accelerator = get_accelerator()
+    with contextlib.ExitStack() as stack:
+        if setup.dtype == "fp16" and accelerator.device_name() == "cpu" and not accelerator.is_fp16_supported():
+            stack.enter_context(fp16_allowed())
+            adjustments.append("DeepSpeed's check for fp16 is off: this CPU lacks it, and torch emulates it, slowly.")
+        if (
+            setup.stage == 3
+            and setup.lora
+            and setup.lora.trainable_token_indices
+            and accelerator.device_name() != "cuda"
+        ):
+            layer = "peft.tuners.trainable_tokens.layer.TrainableTokensLayer"
+            stack.enter_context(mock.patch(f"{layer}._collect_token_weights", _token_rows))
+            adjustments.append("PEFT reads the trainable tokens' rows without CUDA, which it demands at stage 3.")
+        if setup.stage == 3 and setup.lora and (setup.lora.modules_to_save or setup.lora.trainable_token_indices):
+            _give_wrappers_their_own_hooks(stack, adjustments)
+        yield
+
+
+def _give_wrappers_their_own_hooks(stack: contextlib.ExitStack, adjustments: list[str]) -> None:
+    """Stop PEFT's wrappers from lending ZeRO-3 the backward hooks of the module inside them.
+
+    Some releases of DeepSpeed, 0.16.9 among them, look for a module's hooks with `hasattr`. The wrapper passes that
+    on, so it gets none of its own, and the first forward pass fails on `ds_grads_remaining`.
+    """
+    from peft.utils import other
+
+    wrapper = getattr(other, "AuxiliaryTrainingWrapper", None)
+    if wrapper is None or 'hasattr(module, "post_bwd_fn")' not in inspect.getsource(parameter_offload):
+        return
+    pass_on = wrapper.__getattr__
+
+    def get_attribute(module: Any, name: str) -> Any:
+        if name in ("pre_bwd_fn", "post_bwd_fn"):
+            raise AttributeError(name)
+        return pass_on(module, name)
+
+    stack.enter_context(mock.patch.object(wrapper, "__getattr__", get_attribute))
+    adjustments.append("PEFT's wrappers get backward hooks of their own; this DeepSpeed would fail without them.")
+
+
+def fp16_allowed() -> Any:
+    return mock.patch.object(get_accelerator(), "is_fp16_supported", lambda: True)
+
+
+def _token_rows(layer: Any, weight: Any, rows: list[int], width: int) -> Any:
+    with GatheredParameters([weight]):
+        return weight[rows].clone()
+
+
+def repair(engine: Any, setup: Setup, adjustments: list[str]) -> None:
+    """Stage 0 in 16 bits."""
+    if setup.stage != 0 or setup.dtype == "fp32":
+        return
+    if isinstance(engine.optimizer, FP16_UnfusedOptimizer):
+        _undo_dummy_step(engine.optimizer)
+        adjustments.append("The dummy optimizer step that stage 0 takes at start-up in 16 bits is undone.")
+        if setup.tp > 1:
+            _mark_split_gradients(engine.optimizer)
+            adjustments.append("Gradients are marked as split by TP, or stage 0 clips by one rank's norm.")
+    if setup.dtype == "fp16" and hasattr(engine, "_backward_prologue"):
+        _scale_loss(engine)
+        adjustments.append("backward() scales the loss: stage 0 unscales fp16 gradients that it never scaled.")
+
+
+def _pairs(optimizer: Any) -> Iterator[tuple[Any, Any]]:
+    for weights, masters in zip(optimizer.fp16_groups, optimizer.fp32_groups, strict=True):
+        yield from zip(weights, masters, strict=True)
+
+
+def _undo_dummy_step(optimizer: Any) -> None:
+    optimizer.optimizer.state.clear()
+    for weight, master in _pairs(optimizer):
+        master.data.copy_(weight.data)  # weight decay has moved it
+
+
+def _mark_split_gradients(optimizer: Any) -> None:
+    step = optimizer.step
+
+    def marked_step(*args: Any, **kwargs: Any) -> Any:
+        for weight, _ in _pairs(optimizer):
+            if weight.grad is not None:  # the norm looks for the mark here, and AutoTP put it on the weight
+                weight.grad.tensor_model_parallel = getattr(weight, "tensor_model_parallel", False)
+        return step(*args, **kwargs)
+
+    optimizer.step = marked_step
+
+
+def _scale_loss(engine: Any) -> None:
+    backward = engine.backward
+
+    def scaled_backward(loss: Any, *args: Any, **kwargs: Any) -> Any:
+        scale = getattr(engine.optimizer, "loss_scale_config", engine.optimizer).cur_scale  # moved in 0.18.5
+        with fp16_allowed():  # stage 0 asks again before it reduces
+            return backward(loss.float() * scale, *args, **kwargs) / scale
+
+    engine.backward = scaled_backward

@@ -1,0 +1,1 @@
+"""Find mistakes in a DeepSpeed or accelerate config."""

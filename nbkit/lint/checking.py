@@ -1,0 +1,66 @@
+"""Check a config against the installed DeepSpeed and accelerate, and against nbkit's own rules."""
+
+import os
+from collections.abc import Mapping
+
+import pandas as pd
+
+from .. import preflight
+from ..config.setup import Count, validated
+from ..engines.deepspeed import accelerate_file, config_file
+from ..errors import Finding, SetupError
+from . import rules
+
+SEVERITIES = ["error", "warning", "note"]
+
+
+def check(config: str | os.PathLike | Mapping, world_size: int | None = None) -> pd.DataFrame:
+    """Return the faults in DeepSpeed's JSON or accelerate's YAML, as a table of `key`, `severity` and `message`.
+
+    `config` is a path or a dict.
+    An `error` stops a run. A `warning` is silently ignored, or fails with some launchers. A `note` is good to know.
+    `world_size` lets the batch sizes be checked in full; a YAML's `num_processes` is its default.
+
+    >>> nbkit.check({"train_batch_size": 8, "zero_optimisation": {"stage": 3}}, world_size=2)
+    """
+    world_size = validated("world_size", world_size, Count | None)
+    if not isinstance(config, str | os.PathLike | Mapping):
+        raise SetupError(f"check takes a config's path or a dict, not a {type(config).__name__}.")
+    if not isinstance(config, Mapping) and not os.path.exists(os.path.expanduser(config)):
+        raise SetupError(f"There is no file {os.fspath(config)[:200]!r}. check takes a config's path or a dict.")
+    try:
+        source = config_file.load(config)
+    except SetupError as error:
+        findings = [Finding("", "error", str(error))]
+    else:
+        findings = _findings(source, world_size)
+    findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
+    return pd.DataFrame(findings, columns=Finding._fields, dtype=str)
+
+
+def _findings(source: config_file.Source, world_size: int | None) -> list[Finding]:
+    """Return the findings on a config that could be parsed."""
+    outer = source.launcher or {}
+    if not world_size and isinstance(count := outer.get("num_processes"), int) and count > 0:
+        world_size = count
+    with preflight.throw_away() as group:
+        read = preflight.ask(group, "schema:reading", rules.filled(source.config))[0]
+        unknown = preflight.ask(group, "schema:launcher_keys", outer)[0] if outer else []
+    values, zero = dict(config_file.leaves(source.config)), read["zero"]
+    autos = rules.autos(values, read["harmless"], {f.key: f.message for f in read["findings"] if f.severity != "note"})
+    found = [*read["findings"], *autos, *rules.batch_sizes(values, world_size)]
+    found += rules.stages(read["sound"], zero, world_size)
+    sound = dict(config_file.leaves(read["sound"]))
+    unknown_types = {key for key in values if key.startswith("data_types.") and key not in sound}
+    known = {key: value for key, value in values.items() if key not in unknown_types}
+    found += rules.dtypes(known, zero["stage"], read["dtypes"], read["dtypes_without_zero"])
+    found += rules.clashes(sound, zero)
+    if values.get("autotuning.enabled"):  # the autotuner takes lists of values to try, and "all" for the stage
+        found = [f for f in found if not isinstance(values.get(f.key), list) and values.get(f.key) != "all"]
+    if outer:
+        found = list(accelerate_file.in_its_terms(found, outer, zero["stage"]))
+    # Keep only the most severe finding for each key.
+    best: dict[str, Finding] = {}
+    for finding in sorted(source.doubts + unknown + found, key=lambda finding: SEVERITIES.index(finding.severity)):
+        best.setdefault(finding.key, finding)
+    return source.findings + list(best.values())

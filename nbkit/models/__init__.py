@@ -1,0 +1,1 @@
+"""Describe, analyze and build the model of a Setup."""

@@ -1,0 +1,1 @@
+"""Compute the table of a run without running it."""

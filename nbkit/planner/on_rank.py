@@ -1,0 +1,237 @@
+"""Compute the partition table over a model with no weights. Arrays here are indexed by [parameter, rank]."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from deepspeed.runtime.swap_tensor.utils import MIN_AIO_BYTES
+from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+
+from ..config.setup import OFFLOAD_KEYS, Setup, offload_device
+from ..engines.deepspeed import config_check
+from ..engines.deepspeed.config import Resolved
+from ..engines.deepspeed.config_file import leaves
+from ..engines.deepspeed.shards import names_by_parameter
+from ..errors import SetupError, one_of
+from ..models import analyze
+from ..models.build import DTYPES
+from ..models.info import Facts
+from ..table.columns import Row, label
+
+MAX_ROWS = 3_000_000
+_STATES = {"adam": 2, "adamw": 2, "lamb": 2, "lion": 1, "adagrad": 1, "sgd": 0}  # fp32 tensors for each weight
+_MORE_STATES = ("amsgrad", "momentum")
+_NOT_MODELLED = (  # settings that move or resize what the table shows
+    *("zero_quantized_nontrainable_weights", "parameter_alignment", "zenflow", "vocab_parallel_"),
+    *("master_weights_and_grads", "bf16_optimizer_states", "keep_in_fp32_modules", "expert_parallel.enabled"),
+)
+
+
+@dataclasses.dataclass
+class _Weight:
+    names: list[str]
+    shape: tuple[int, ...]
+    trainable: bool
+    tp_dim: int | None
+    slices: list[tuple[int, ...]]  # by TP rank
+    early_id: int | None  # if `zero.Init` partitions it as it is constructed, which is over all ranks
+
+
+def _refuse_what_is_not_modelled(config: dict) -> None:
+    for key, value in leaves(config):
+        name = key.rpartition(".")[2]
+        active = value and any(setting in key for setting in _NOT_MODELLED)
+        smaller_groups = name in ("zero_hpz_partition_size", "mics_shard_size") and value > 1
+        partial_offload = key.endswith("offload_optimizer.ratio") and value < 1
+        if active or smaller_groups or partial_offload:
+            raise SetupError(f"plan does not model {key}={value!r}. Delete it from the config, or launch real ranks.")
+    if config["optimizer"]["type"].lower() not in _STATES:
+        raise SetupError(f"plan knows the state of {one_of(_STATES)}, but not of {config['optimizer']['type']}.")
+
+
+def _constructed(module: torch.nn.Module) -> Iterator[torch.nn.Parameter]:
+    """Yield the parameters in the order in which `zero.Init` numbers them: children first."""
+    for child in module.children():
+        yield from _constructed(child)
+    yield from module.parameters(recurse=False)
+
+
+def _tp_splits(model: Any, base: Any, setup: Setup, config: dict) -> Iterator[tuple[Any, tuple[int, list[int]]]]:
+    """Yield each parameter that AutoTP splits, with the dimension and the size of each slice."""
+    try:
+        from deepspeed.module_inject.autotp_config import AutoTPConfig
+        from deepspeed.module_inject.tp_shard import AutoTPMeta, get_shard_size_list
+        from deepspeed.runtime.tensor_parallel.config import TPTrainingConfig
+    except ImportError:
+        raise SetupError("A plan with TP needs DeepSpeed 0.19.9 or later. Install that, or use tp=1.") from None
+
+    settings = TPTrainingConfig(**config["tensor_parallel"])
+    rules = settings.get_partition_config_object() or AutoTPConfig(setup.tp, analyze.tp_plan(base))
+    meta = AutoTPMeta.from_model_config(getattr(base, "config", None), settings.tensor_parallel.tp_grain_size)
+    embeddings = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+    for path, module in model.named_modules():
+        spec = rules.find_matching_spec(f"{path}.weight", getattr(getattr(base, "config", None), "model_type", None))
+        if not spec or spec.partition_type.value == "skip" or getattr(module, "weight", None) is None:
+            continue
+        if spec.gather_output and module.weight in embeddings:  # a tied head stays whole
+            continue
+        if spec.shape is not None or type(module) is not torch.nn.Linear:
+            raise SetupError(f"plan splits only plain linear layers, and the TP rules name {path}. Use tp=1.")
+        dim = 1 if spec.partition_type.value == "row" else 0
+        sizes = get_shard_size_list(module.weight.shape[dim], setup.tp, meta, path)
+        yield module.weight, (dim, sizes)
+        if module.bias is not None and dim == 0:
+            yield module.bias, (0, sizes)
+
+
+def _weights(setup: Setup, config: dict) -> tuple[list[_Weight], int]:
+    """Return the weights in the model's order, and how many ids `zero.Init` gives out before `deepspeed.initialize`."""
+    base = analyze.skeleton(setup)
+    early = list(_constructed(base)) if setup.stage == 3 and not callable(setup.model) else []
+    early_ids = {parameter: i for i, parameter in reversed(list(enumerate(early)))}
+    model = analyze.with_lora(base, setup.lora) if setup.lora else base
+    splits = dict(_tp_splits(model, base, setup, config)) if setup.tp > 1 else {}
+    weights = []
+    for parameter, its_names in names_by_parameter(model).items():
+        shape = tuple(parameter.shape)
+        dim, sizes = splits.get(parameter, (None, ()))
+        slices = [shape] * setup.tp if dim is None else [(*shape[:dim], n, *shape[dim + 1 :]) for n in sizes]
+        early_id = early_ids.get(parameter) if dim is None else None
+        weights.append(_Weight(its_names, shape, parameter.requires_grad, dim, slices, early_id))
+    return weights, len(early)
+
+
+def _objects(values: Any) -> np.ndarray:
+    """Return a column of one object for each parameter, even if those are tuples."""
+    return np.fromiter(values, object)[:, None]
+
+
+def _stage3(size: np.ndarray, dp_rank: np.ndarray, dp_size: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Return (start, numel, padding). Each parameter is padded and cut into equal shards."""
+    shard = (size + dp_size - 1) // dp_size
+    numel = np.clip(size - shard * dp_rank, 0, shard)
+    return shard * dp_rank, numel, shard - numel
+
+
+def _stage1_and_2(size: np.ndarray, dp_rank: np.ndarray, dp_size: int, order: list[int]) -> tuple[np.ndarray, ...]:
+    """Return (start, numel). The parameters in `order` lie end to end, and that buffer is cut into equal pieces."""
+    offset = np.zeros_like(size)
+    offset[order] = size[order].cumsum(0) - size[order]
+    alignment = 2 * dp_size
+    padded = (size[order].sum(0) + alignment - 1) // alignment * alignment
+    piece = padded // dp_size
+    start = np.clip(piece * dp_rank - offset, 0, size)
+    return start, np.clip(piece * (dp_rank + 1) - offset, 0, size) - start
+
+
+def _persistent(size: np.ndarray, zero: Any) -> np.ndarray:
+    """Return which parameters stay gathered: the small ones, until their total reaches the model's limit."""
+    kept, total = np.zeros(size.shape, bool), 0
+    for i, sizes in enumerate(size):
+        kept[i] = (sizes <= zero.param_persistence_threshold) & (total + sizes <= zero.model_persistence_threshold)
+        total = total + np.where(kept[i], sizes, 0)
+    return kept
+
+
+def _bytes(setup: Setup, config: dict, size: np.ndarray, held: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Return (parameter, gradient, optimizer) bytes if it is trainable. `held` is the shard's length with padding."""
+    width, optimizer = DTYPES[setup.dtype].itemsize, config["optimizer"]
+    accumulation = config.get("data_types", {}).get("grad_accum_dtype") or setup.dtype
+    wide = DTYPES[accumulation].itemsize
+    states = _STATES[optimizer["type"].lower()] + sum(bool(optimizer.get("params", {}).get(k)) for k in _MORE_STATES)
+    if setup.dtype != "fp32" or setup.stage in (1, 2) or setup.offload != "none":
+        states += 1  # the fp32 master, which otherwise is the weight itself
+    if setup.offloads("optimizer"):
+        gradients = held * (4 + wide if setup.stage == 3 else 4)
+    elif setup.stage == 1 and (setup.dtype, accumulation) == ("bf16", "fp32"):  # another optimizer class
+        gradients = (width + wide) * size
+    elif setup.stage in (1, 2) and wide <= width:
+        # A rank keeps the whole gradient of a parameter that it has any part of.
+        gradients = np.where(held > 0, wide * size, 0)
+    else:
+        gradients = wide * held
+    return width * (held if setup.stage == 3 else size), gradients, 4 * states * held
+
+
+def _columns(setup: Setup, config: dict, world_size: int) -> Row:
+    """Return the whole table as one `Row`, in which a value that differs between rows is an array."""
+    weights, ids_given = _weights(setup, config)
+    if len(weights) * world_size > MAX_ROWS:
+        raise SetupError(
+            f"{len(weights):,} parameters on {world_size:,} ranks make over {MAX_ROWS:,} rows. "
+            f"Plan for at most {MAX_ROWS // len(weights):,} ranks."
+        )
+    zero, three = DeepSpeedZeroConfig(**config["zero_optimization"]), setup.stage == 3
+    rank, replicas = np.arange(world_size), world_size // setup.tp
+    trainable = np.array([[w.trainable] for w in weights])
+    early = np.array([[w.early_id is not None] for w in weights])
+    tp_shape = np.hstack([_objects(w.slices[k] for w in weights) for k in range(setup.tp)])[:, rank % setup.tp]
+    size = np.array([[math.prod(shape) for shape in w.slices] for w in weights])[:, rank % setup.tp]
+    dp_rank = np.where(early, rank, rank // setup.tp)
+    sharded = np.full_like(trainable, three) | (trainable & (setup.stage > 0))
+    if three:
+        start, numel, padding = _stage3(size, dp_rank, np.where(early, world_size, replicas))
+    else:
+        order = np.flatnonzero(trainable).tolist()
+        order = [i for k in range(replicas) for i in order[k::replicas]] if zero.round_robin_gradients else order
+        start, numel = _stage1_and_2(size, dp_rank, replicas, order)
+        numel, padding = np.where(sharded, numel, size), np.zeros_like(size)
+    late_ids = iter(range(ids_given, ids_given + len(weights)))
+    param_bytes, grad_bytes, optimizer_bytes = _bytes(setup, config, size, numel + padding)
+    homes = {what: offload_device(config["zero_optimization"], what).replace("none", "cuda") for what in OFFLOAD_KEYS}
+    param_device = _objects([homes["parameters"]])
+    if homes["parameters"] == "nvme":  # a shard that is too small to be worth a read stays in memory
+        smallest = max(MIN_AIO_BYTES, (config.get("aio") or {}).get("block_size", 0))
+        param_device = np.where(param_bytes < smallest, "cpu", param_device)
+    grad_bytes = np.where(trainable, grad_bytes, 0)
+    grad_home = "cpu" if setup.offloads("optimizer") else "cuda"
+    ds_ids = [[next(late_ids) if w.early_id is None else w.early_id] for w in weights]
+
+    def cells(values: object) -> Any:
+        return np.broadcast_to(np.asarray(values), size.shape).ravel()
+
+    return Row(
+        parameter=cells(_objects(w.names[0] for w in weights)),
+        global_rank=cells(rank),
+        dp_rank=cells(dp_rank),
+        tp_rank=cells(np.where(early, 0, rank % setup.tp)),
+        full_shape=cells(_objects(w.shape for w in weights)),
+        numel=cells([[math.prod(w.shape)] for w in weights]),
+        tp_shape=cells(tp_shape),
+        tp_dim=cells(_objects(w.tp_dim for w in weights)),
+        local_shape=cells(_objects([(0,)]) if three else tp_shape),
+        sharded=cells(sharded),
+        shard_start=cells(np.where(sharded & (numel > 0), start, 0)),
+        shard_numel=cells(numel),
+        padding=cells(padding),
+        ds_id=cells(ds_ids if three else None),
+        status=cells(_objects(["NOT_AVAILABLE" if three else None])),
+        persistent=cells(_persistent(size, zero) if three else None),
+        trainable=cells(trainable),
+        param_dtype=str(DTYPES[setup.dtype]).removeprefix("torch."),
+        aliases=cells(_objects(tuple(w.names[1:]) for w in weights)),
+        param_device=cells(param_device),
+        optimizer_device=cells(_objects(homes["optimizer"] if w.trainable else None for w in weights)),
+        param_bytes=cells(param_bytes),
+        grad_bytes=cells(grad_bytes),
+        optimizer_bytes=cells(np.where(trainable, optimizer_bytes, 0)),
+        setup=f"{label(setup.label, world_size)}, plan",
+        host=None,
+        engine="deepspeed",
+        stage=setup.stage,
+        source="plan",
+        grad_device=cells(np.where(grad_bytes > 0, _objects([grad_home]), _objects([None]))),
+    )
+
+
+def plan(setup: Setup, world_size: int) -> tuple[Row, Facts, Resolved]:
+    """Return the table's columns, the model's sizes and the resolved config."""
+    facts = analyze.survey(setup)
+    resolved = Resolved(setup, facts, world_size, on_gpu=True)
+    if setup.deepspeed is not None and (ignored := config_check.check_config(resolved.config)):
+        print(f"DeepSpeed ignores these keys of the config: {', '.join(ignored)}")
+    _refuse_what_is_not_modelled(resolved.config)
+    return _columns(setup, resolved.config, world_size), facts, resolved

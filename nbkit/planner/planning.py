@@ -1,0 +1,68 @@
+"""Compute the partition table of a run that is too large for this machine."""
+
+from typing import Any, Self
+
+import pandas as pd
+
+from ..config.setup import Count, Setup, validated
+from ..errors import SetupError
+from ..preflight import ask, throw_away
+from ..table.frame import from_columns
+from ..views.source import Switches
+from ..views.style import PLAN_NOTE
+
+
+def plan(setup: Setup, world_size: int) -> pd.DataFrame:
+    """Return the partition table that these ranks would have on GPUs, from the model's config alone. Runs nothing.
+
+    Bytes are those of an optimizer step: gradients reduced, Adam's state in place, no parameter gathered. It leaves
+    out activations, buffers and a little more, which `.attrs["note"]` lists.
+
+    >>> nbkit.plan(nbkit.Setup("llama-3-70b", dtype="bf16"), 64).groupby("global_rank").optimizer_bytes.sum()
+    """
+    return Plan(setup, world_size).partitions()
+
+
+class Plan:
+    """Hold a plan's table, as a `TableSource` for the explorer."""
+
+    def __init__(self, setup: Setup, world_size: int) -> None:
+        if not isinstance(setup, Setup):
+            raise SetupError(f"plan takes a Setup, not a {type(setup).__name__}: plan(nbkit.Setup(model, ...), 8).")
+        self.setup, self.world_size = setup, world_size
+        self.switch()
+
+    def switch(self, **changes: Any) -> Self:
+        """Plan again with these changes to the setup or to `world_size`."""
+        size = validated("world_size", changes.pop("world_size", self.world_size), Count)
+        setup = self.setup.replace(**changes)
+        with throw_away() as group:
+            columns, self.facts, resolved = ask(group, "plan:plan", setup, size)[0]
+        self.setup, self.config, self.adjustments = setup, resolved.config, resolved.adjustments
+        self.world_size = size
+        self._table = from_columns(columns)
+        self._table.attrs["note"] = PLAN_NOTE
+        return self
+
+    def partitions(self, of: str = "engine") -> pd.DataFrame:
+        return self._table
+
+    @property
+    def handle(self) -> Self:
+        return self
+
+    def switches(self) -> Switches:
+        return Switches(
+            setup=self.setup,
+            world_size=self.world_size,
+            world_sizes=[2**n for n in range(9)],
+            facts=self.facts,
+            can_step=False,
+            notes=[PLAN_NOTE],
+            config=self.config,
+            adjustments=self.adjustments,
+            python=f"from nbkit import Lora, Setup, plan\n\ntable = plan({self.setup!r}, world_size={self.world_size})",
+        )
+
+    def apply(self, changes: dict[str, Any], step: bool) -> None:
+        self.switch(**changes)

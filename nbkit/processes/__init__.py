@@ -1,1 +1,0 @@
-"""Start, talk to, watch and stop ranks. Knows nothing about models."""

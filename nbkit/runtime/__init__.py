@@ -1,0 +1,1 @@
+"""Start, call, watch and stop processes. This folder knows nothing about models."""

@@ -1,0 +1,79 @@
+"""Older releases for some ranks: each installed once into the cache, and put first on those ranks' path."""
+
+import contextlib
+import functools
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
+
+from ..config.cache import cached_folder
+from ..errors import SetupError
+from .output import StatusLine
+
+_PIN = re.compile(r"\s*([A-Za-z0-9][\w.-]*)\s*==\s*([\w.+!]+)\s*", re.ASCII)
+_NO_NETWORK = re.compile(r"NewConnectionError|ConnectTimeout|ProxyError|NameResolution|connection broken")
+
+
+def parse(pins: str | Sequence[str] | None) -> tuple[str, ...]:
+    """Each pin as `name==version`. Nothing else reaches pip: no option, path, URL or range."""
+    if not isinstance(pins, str | list | tuple | None):
+        raise SetupError(f'pins={pins!r} is not valid: it should be a list, such as ["deepspeed==0.14.2"].')
+    versions: dict[str, Version] = {}
+    for pin in [pins] if isinstance(pins, str) else pins or ():
+        try:
+            if not (match := _PIN.fullmatch(str(pin))):
+                raise InvalidVersion
+            name, version = re.sub(r"[-_.]+", "-", match[1]).lower(), Version(match[2])
+        except InvalidVersion:
+            raise SetupError(f'The pin {pin!r} does not name one release. Write it as "deepspeed==0.14.2".') from None
+        if versions.setdefault(name, version) != version:
+            raise SetupError(f"{name} is pinned to both {versions[name]} and {version}. Keep one.")
+    return tuple(f"{name}=={version}" for name, version in sorted(versions.items()))
+
+
+def overlay(pins: Sequence[str]) -> list[str]:
+    """The folders that hold these releases."""
+    root = f"releases/{sys.implementation.cache_tag}"
+    return [str(cached_folder(f"{root}/{pin.replace('==', '-')}", functools.partial(_install, pin))) for pin in pins]
+
+
+def _install(pin: str, folder: Path) -> None:
+    # No dependencies: the release has to run beside today's torch. No isolation: DeepSpeed's setup.py imports it.
+    options = ["--no-deps", "--no-build-isolation", "--no-input", "--retries=1", "--disable-pip-version-check"]
+    command = [sys.executable, "-P", "-m", "pip", "install", *options, f"--target={folder}", "--", pin]
+    environ = {**os.environ, "DS_ACCELERATOR": "cpu", "DS_BUILD_OPS": "0"}
+    start = time.monotonic()
+    with tempfile.TemporaryFile("w+", errors="replace") as log, StatusLine(delay=0) as status:
+        pip = subprocess.Popen(
+            command, env=environ, cwd=folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0
+        )
+        try:
+            while pip.poll() is None:
+                status.show(f"Installing {pin} into nbkit's cache, once… {time.monotonic() - start:.0f} s")
+                time.sleep(0.1)
+        finally:
+            if pip.poll() is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(pip.pid, signal.SIGKILL)
+                pip.wait()
+        log.seek(0)
+        if pip.returncode:
+            raise SetupError(_explain(pin, log.read()))
+
+
+def _explain(pin: str, output: str) -> str:
+    known = re.search(r"\(from versions: (.*)\)", output)
+    if _NO_NETWORK.search(output) and (not known or known[1] == "none"):
+        return f"{pin} is not in nbkit's cache, and pip cannot reach its index. Connect once to install it."
+    if known:
+        return f"pip finds no release {pin}. The releases that it finds are: {known[1]}."
+    last_lines = "\n".join(output.strip().splitlines()[-15:])
+    return f"{pin} does not install beside today's torch and Python. Try a later release. pip ended with:\n{last_lines}"

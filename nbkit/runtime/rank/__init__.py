@@ -1,0 +1,1 @@
+"""Serve the notebook's requests inside a rank."""

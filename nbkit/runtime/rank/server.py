@@ -1,0 +1,180 @@
+"""Inside a rank: become an ipyparallel engine, join the process group and answer requests."""
+
+import ast
+import contextlib
+import datetime
+import importlib
+import os
+import pickle
+import pkgutil
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import ipykernel.debugger  # noqa: F401  # an engine would import it after the fork
+import torch
+import torch.distributed as dist
+from ipykernel.iostream import OutStream
+from ipyparallel.engine.app import IPEngine
+from IPython import get_ipython
+from IPython.display import publish_display_data
+
+from .. import pickling
+from ..messages import Failure, Joined, Reply
+from ..pickling import NAMESPACE
+from . import collectives, serving, streams, tracebacks, waits
+
+FOREVER = datetime.timedelta(days=365)  # the watchdog decides what is stuck, not a clock
+CHUNK = 2**28  # zmq cannot encrypt a frame of several GiB
+
+
+def _gpu_failed(failure: Failure) -> bool:
+    """Return whether CUDA has had an error that it repeats at every later call, such as a device-side assert."""
+    if failure.kind == "KeyboardInterrupt" or not torch.cuda.is_initialized():
+        return False
+    try:
+        history = collectives.history()
+        if history.pending or history.open_nccl_transfers:
+            torch.cuda.current_stream().query()  # to synchronize would wait for the other ranks
+        else:
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return True
+    return False
+
+
+class RankEngine(IPEngine):
+    def redirect_output(self, iopub_socket: Any) -> None:
+        # Descriptor 1 is this rank's log. It stays readable through this handle if its folder is removed.
+        self._native_log = open("/proc/self/fd/1", "rb+", buffering=0)  # noqa: SIM115
+        for name, stream in (("stdout", streams.stdout), ("stderr", streams.stderr)):
+            stream.target = OutStream(self.session, iopub_socket, name, watchfd=False)
+        self.kernel.control_handlers["nbkit_request"] = self._answer_aside
+        self.kernel.shell.user_ns["serve"] = self._serve
+        self.kernel.shell.display_pub.register_hook(self._note_display)
+
+    def _note_display(self, message: Any) -> Any:
+        streams.stdout.target.flush()  # keeps text and pictures in order
+        streams.stdout.used = True
+        return message
+
+    def _answer_aside(self, stream: Any, ident: Any, request: dict) -> None:
+        """Runs on the control thread, so it answers while the main thread is blocked."""
+        try:
+            value = pkgutil.resolve_name(request["content"]["target"])()
+        except Exception:  # the main thread may be changing what it reads
+            value = None
+        self.session.send(stream, "nbkit_reply", {}, request, ident, buffers=[pickle.dumps(value)])
+
+    def _serve(self, request: bytes, limit: float) -> list[bytes]:
+        serving.current = serving.Request()
+        for stream in (streams.stdout, streams.stderr):
+            stream.begin()
+            stream.target.set_parent(self.kernel.get_parent("shell"))
+        failure, value = None, b""
+        try:
+            target, args = pickle.loads(request)
+            result = pkgutil.resolve_name(target)(*args) if target else None
+            collectives.finish_collectives()
+            try:
+                value = pickling.for_kernel(result, limit)
+            except Exception as error:
+                raise pickle.PicklingError(
+                    f"The code ran, but its {type(result).__name__} cannot be sent to the notebook: {error}. "
+                    "Keep it in a variable on the rank, and return the part that you need."
+                ) from None
+        except BaseException as error:
+            serving.current.interrupted = isinstance(error, KeyboardInterrupt)
+            failure = tracebacks.describe(error)
+        streams.stdout.native.flush()
+        if native := streams.read_native(self._native_log):
+            streams.stdout.write(native)
+        streams.stdout.end()
+        streams.stderr.end()
+        gpu_failed = failure is not None and _gpu_failed(failure)
+        reply = Reply(failure, collectives.state([]), streams.stdout.used or streams.stderr.used, gpu_failed)
+        return [pickle.dumps(reply), *(value[i : i + CHUNK] for i in range(0, len(value), CHUNK))]
+
+
+def start(home: Path, ident: int) -> None:
+    RankEngine.launch_instance(
+        [
+            f"--profile-dir={home}",
+            f"--IPEngine.id={ident}",
+            "--IPEngine.enable_nanny=False",  # it starts a cold interpreter for each engine
+            "--IPEngine.max_heartbeat_misses=0",  # the guard ends us if the controller dies
+            "--IPEngine.wait_for_url_file=60",
+            "--HistoryManager.enabled=False",
+            "--timeout=60",
+            "--log-level=CRITICAL",
+        ]
+    )
+
+
+def _file_store(path: str, world_size: int) -> Any:
+    """Return a store in a file, because any user of the machine could write to a TCPStore."""
+    # torch opens the file again at each use, and would wait for ever once a clean-up of /tmp has removed it.
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    return dist.FileStore(f"/proc/{os.getpid()}/fd/{descriptor}", world_size)
+
+
+def join(environ: dict[str, str], cwd: str, path: list[str], store: Any, backend: str, gpu: int | None) -> Joined:
+    """Take on the kernel's environment as it is now, and form the process group in `store`, or a file's path."""
+    os.environ.clear()
+    os.environ.update(environ)
+    os.chdir(cwd)
+    sys.path[:] = path
+    sys.argv[:] = [""]
+    sys.modules["__main__"] = pickling.MAIN
+    importlib.invalidate_caches()
+    warnings.formatwarning = tracebacks.format_warning
+    torch.set_num_threads(int(environ["OMP_NUM_THREADS"]))
+    if gpu is None:
+        # gloo's socket thread spins on a lock whose holder it has just preempted. Batch threads do not preempt.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    else:
+        torch.cuda.set_device(gpu)
+    rank, world_size = int(environ["RANK"]), int(environ["WORLD_SIZE"])
+    dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = FOREVER
+    if isinstance(store, str):
+        store = _file_store(store, world_size)
+    store.set_timeout(FOREVER)  # NCCL's ranks wait here for rank 0, in each group's first collective
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+    waits.install()
+    if "nccl" in backend:
+        waits.install_for_nccl()
+    device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+    NAMESPACE.update(rank=rank, world_size=world_size, device=device, torch=torch, dist=dist)
+    return Joined(os.getpid(), unrecorded=collectives.start(device))
+
+
+def _evaluate(source: str, filename: str) -> Any:
+    pickling.remember_source(filename, source.splitlines(keepends=True))
+    tree = ast.parse(source, filename)
+    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+    exec(compile(tree, filename, "exec"), NAMESPACE)
+    return eval(compile(ast.Expression(last.value), filename, "eval"), NAMESPACE) if last else None  # type: ignore[attr-defined]
+
+
+def execute(filename: str, work: str | Callable, args: tuple) -> Any:
+    """Call a function, or run code and return its last expression."""
+    return _evaluate(work, filename) if isinstance(work, str) else work(*args)
+
+
+def execute_cell(filename: str, source: str, push: dict[str, Any], pull: list[str]) -> list[Any]:
+    """Run code as a notebook would: its last expression and its figures are shown, not returned."""
+    shell = get_ipython()
+    NAMESPACE.update(push)
+    NAMESPACE.setdefault("get_ipython", get_ipython)
+    value = _evaluate(shell.transform_cell(source), filename)
+    if value is not None and not source.rstrip().endswith(";"):
+        data, metadata = shell.display_formatter.format(value)
+        if data.keys() == {"text/plain"}:
+            print(data["text/plain"])
+        elif data:
+            publish_display_data(data, metadata)
+    shell.events.trigger("post_execute")
+    return [eval(name, NAMESPACE) for name in pull]

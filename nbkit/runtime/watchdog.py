@@ -1,0 +1,221 @@
+"""Follow one request on every rank to its end: the values, or an error that says what each rank did."""
+
+import contextlib
+import functools
+import math
+import os
+import pickle
+import signal
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from concurrent import futures
+from typing import Any
+
+import psutil
+
+from ..errors import RankError, StuckError, name_ranks
+from . import deadlock
+from .messages import Failure, Reply, State
+from .output import Console
+from .pool import Pool
+
+# Seconds. None of them limits a healthy cell.
+PROBE_EVERY = 0.25
+CONFIRM = 0.45  # every rank has to give the same answer again, this long after the last change
+REPORT_AFTER = 3.0  # a wait this long gets a live line
+INTERRUPT_GRACE = 1.0
+GPU_FAILED = (
+    "CUDA cannot be used any more on {ranks}. A device-side assert often means a token id or a label beyond the "
+    'embedding or the head. For the exact line, run it again with device="cpu", or with CUDA_LAUNCH_BLOCKING=1.'
+)
+
+
+class Watchdog:
+    def __init__(self, pool: Pool, engines: list[int], payloads: list[bytes], limit: float, console: Console) -> None:
+        self._pool, self._engines, self._console = pool, engines, console
+        self._ranks = range(len(engines))
+        self._requests: list[Any] = []
+        self._unsent = payloads, limit
+        self._probes: dict[int, tuple[float, futures.Future]] = {}  # with the time at which each was sent
+        self._replies: dict[int, Reply] = {}
+        self._states: list[State | None] = [None for _ in engines]
+        self._started = self._probed = self._scanned = time.monotonic()
+        self._changed = [self._started for _ in engines]
+        self._answered = [self._started for _ in engines]  # when the last probe that got an answer was sent
+        self.in_step = False  # whether the ranks can serve another request
+
+    def run(self, timeout: float | None) -> list[Any]:
+        try:
+            payloads, limit = self._unsent
+            for rank, (engine, payload) in enumerate(zip(self._engines, payloads, strict=True)):
+                on_output = functools.partial(self._console.receive, rank)
+                self._requests.append(self._pool.transport.request(engine, payload, limit, on_output))
+            if not self._wait(math.inf if timeout is None else self._started + timeout):
+                late = [rank for rank in self._ranks if rank not in self._replies]
+                error = RankError(self._report(f"The timeout of {timeout} s ran out."), late)
+                self._interrupt()
+                raise error
+        except KeyboardInterrupt:
+            self._interrupt()
+            raise
+        finally:
+            published = [self._requests[rank].output for rank, reply in self._replies.items() if reply.published]
+            futures.wait(published, timeout=5)
+        if failures := self._failures():
+            raise RankError(self._tracebacks(), list(failures), [f.reason for f in failures.values()])
+        return [pickle.loads(b"".join(request.result()[1:])) for request in self._requests]
+
+    def _interrupt(self) -> None:
+        """Raise KeyboardInterrupt on the ranks. Those in a collective will not notice, and stay out of step."""
+        if len(self._requests) == len(self._engines):
+            for rank in self._ranks:
+                if rank not in self._replies:
+                    self._pool.send_signal(self._engines[rank], signal.SIGINT)
+            with contextlib.suppress(RankError):
+                self._wait(time.monotonic() + INTERRUPT_GRACE)
+
+    def _wait(self, deadline: float) -> bool:
+        """True once every rank has finished in step; False at the deadline. Raises if that cannot happen."""
+        while (now := time.monotonic()) < deadline:
+            busy = [request for rank, request in enumerate(self._requests) if rank not in self._replies]
+            if busy:
+                futures.wait(busy, 0.05, futures.FIRST_COMPLETED)
+            else:
+                time.sleep(0.005)
+            self._check_deaths()
+            self._collect()
+            finished = [rank in self._replies for rank in self._ranks]
+            if all(finished) and self._ended_in_step():
+                self.in_step = True
+                return True
+            if self._is_confirmed() and deadlock.stuck(self._states, finished):
+                raise self._stuck("The ranks wait for something that cannot happen.")
+            if now - self._probed >= (0.02 if all(finished) else PROBE_EVERY):
+                self._probe(now)
+                self._check_lock(now)
+            self._console.update([r for r in self._ranks if not self._requests[r].output.done()], self._status(now))
+        return False
+
+    def _ended_in_step(self) -> bool:
+        """Return whether ranks that have all replied can serve another request. Raises if they never will."""
+        states = [state for state in self._states if state]
+        if len(states) < len(self._states):
+            raise self._error(RankError, "ipyparallel failed on a rank.", self._failures())
+        if lost := [rank for rank, reply in self._replies.items() if reply.gpu_failed]:
+            raise self._error(RankError, GPU_FAILED.format(ranks=name_ranks(lost)), lost)
+        if not deadlock.out_of_step(states):
+            return not any(state.pending for state in states)
+        if any(state.has_threads for state in states):
+            return False
+        raise self._stuck("The ranks did not make the same collectives.")
+
+    def _is_confirmed(self) -> bool:
+        """Return whether every busy rank has repeated its state since the last change of any rank's."""
+        busy = [rank for rank in self._ranks if rank not in self._replies]
+        return all(self._answered[rank] >= max(self._changed) + CONFIRM for rank in busy)
+
+    def _collect(self) -> None:
+        for rank, request in enumerate(self._requests):
+            if rank not in self._replies and request.done():
+                result = request.result()
+                if isinstance(result, BaseException):  # outside our handler, so the state is unknown
+                    self._replies[rank] = Reply(Failure(type(result).__name__, str(result), ""), None, False)
+                else:
+                    self._replies[rank] = pickle.loads(result[0])
+                self._probes.pop(rank, None)
+                self._set_state(rank, self._replies[rank].state)
+        for rank, (sent_at, probe) in list(self._probes.items()):
+            if probe.done():
+                del self._probes[rank]
+                self._answered[rank] = sent_at
+                state = self._pool.transport.answer(probe)
+                if state or rank not in self._replies:
+                    self._set_state(rank, state, moving=state is None)
+
+    def _set_state(self, rank: int, state: State | None, moving: bool = False) -> None:
+        if moving or state != self._states[rank]:
+            self._states[rank], self._changed[rank] = state, time.monotonic()
+
+    def _probe(self, now: float) -> None:
+        self._probed = now
+        for rank, state in enumerate(self._states):
+            if rank in self._probes:
+                if rank not in self._replies:  # it holds the GIL or is paused, and its last answer is out of date
+                    self._states[rank] = None
+            elif rank not in self._replies or (state and (state.pending or state.has_threads)):
+                probe = self._pool.transport.ask_aside(self._engines[rank], "nbkit.runtime.rank.collectives:probe")
+                self._probes[rank] = now, probe
+
+    def _check_deaths(self) -> None:
+        self._pool.check()
+        dead = {r: code for r, engine in enumerate(self._engines) if (code := self._pool.exit_code(engine)) is not None}
+        lines = []
+        for rank, code in dead.items():
+            how = f"exited with status {code}" if code >= 0 else f"was killed by {signal.Signals(-code).name}"
+            if code == -signal.SIGKILL:
+                how += ", which is also how Linux ends a process when memory runs out"
+            engine = self._engines[rank]
+            lines.append(f"rank {rank}{self._pool.on_host(engine)} {how}.\n{self._pool.last_output(engine)}".strip())
+        if dead:
+            raise RankError("\n".join(lines), list(dead))
+
+    def _check_lock(self, now: float) -> None:
+        """torch waits without a word for an op's lock file, even if the build that made it was killed."""
+        if self._pool.cluster:  # its holder may be on any machine that shares the disk; the live line names the file
+            return
+        for rank, state in enumerate(self._states):
+            if state and state.lock and now - max(self._changed[rank], self._scanned) > REPORT_AFTER:
+                self._scanned = now
+                held = {f.path for p in psutil.process_iter(["open_files"]) for f in p.info["open_files"] or ()}
+                # In this order, since a build may end during the scan.
+                if os.path.realpath(state.lock) not in held and os.path.exists(state.lock):
+                    headline = f"No process holds the build lock {state.lock}: a killed build left it. Delete it."
+                    raise self._error(RankError, headline, [rank])
+
+    def _status(self, now: float) -> str:
+        busy = [rank for rank in self._ranks if rank not in self._replies]
+        if busy and (failures := self._failures()) and now - max(self._changed[r] for r in failures) > REPORT_AFTER:
+            reason = next(iter(failures.values())).reason.splitlines()[0][:100]
+            return f"{name_ranks(failures)} raised {reason}. Waiting for {name_ranks(busy)}; interrupt to stop."
+        for rank in busy or self._ranks:
+            state = self._states[rank]
+            may_wait = not state or not busy or state.waits_in or state.lock or state.pending or not state.recorded
+            if may_wait and now - self._changed[rank] > REPORT_AFTER:
+                return "; ".join(self._whereabouts())
+        return ""
+
+    def _failures(self) -> dict[int, Failure]:
+        return {rank: reply.failure for rank, reply in sorted(self._replies.items()) if reply.failure}
+
+    def _cut_short(self) -> dict[int, Failure]:
+        """The failures that kept code from its end, which a value that cannot be sent does not."""
+        return {rank: failure for rank, failure in self._failures().items() if failure.kind != "PicklingError"}
+
+    def _tracebacks(self) -> str:
+        alike = defaultdict(list)
+        for rank, failure in self._failures().items():
+            alike[failure].append(rank)
+        return "\n\n".join(f"on {name_ranks(ranks)}:\n{f.traceback}{f.reason}" for f, ranks in alike.items())
+
+    def _whereabouts(self) -> list[str]:
+        failures, all_finished = self._cut_short(), len(self._replies) == len(self._engines)
+        return [
+            f"rank {r} raised {failures[r].kind}"
+            if r in failures
+            else f"rank {r} {deadlock.describe(self._states[r], r in self._replies, all_finished)}"
+            for r in self._ranks
+        ]
+
+    def _report(self, headline: str) -> str:
+        return "\n\n".join(filter(None, [self._tracebacks(), "\n  ".join([headline, *self._whereabouts()])]))
+
+    def _error(self, kind: type[RankError], headline: str, ranks: Iterable[int]) -> RankError:
+        reasons = [failure.reason for failure in self._failures().values()]
+        return kind(self._report(headline), list(ranks), [*reasons, " ".join([headline, *self._whereabouts()])])
+
+    def _stuck(self, headline: str) -> RankError:
+        if failures := self._cut_short():  # then the exception is the cause, and the wait only its effect
+            return self._error(RankError, "That left the ranks out of step.", failures)
+        waiting = [r for r, s in enumerate(self._states) if r not in self._replies or (s and s.pending)]
+        return self._error(StuckError, headline, waiting or self._ranks)

@@ -1,0 +1,1 @@
+"""Turn shards into the partition table, and into whole tensors."""

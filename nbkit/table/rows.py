@@ -1,0 +1,147 @@
+"""Turn this rank's shards into rows of the partition table, and into pieces for `gather`. Runs no collective."""
+
+import math
+import os
+import socket
+from collections import defaultdict
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+
+from ..engines import Engine, Shard
+from ..engines.deepspeed.shards import DeepSpeed, module_of
+from ..errors import SetupError
+from .columns import Piece, Row
+
+ENGINES: tuple[Engine, ...] = (DeepSpeed(),)  # the first one that owns an object reads it
+
+
+def _inside_trainer(thing: object) -> object:
+    """Return a Trainer's engine or model, or any other object as it is."""
+    return getattr(thing, "__dict__", {}).get("model_wrapped", thing)
+
+
+def is_readable(thing: object) -> bool:
+    """Return whether `thing` is an engine, a Trainer or a module."""
+    return any(engine.owns(_inside_trainer(thing)) for engine in ENGINES)
+
+
+def unwrap(thing: object) -> tuple[Engine, Any]:
+    """Return the reader for an engine, a Trainer or a module, and the object that it reads."""
+    obj = _inside_trainer(thing)
+    for engine in ENGINES:
+        if engine.owns(obj):
+            return engine, obj
+    raise SetupError(f"A {type(thing).__name__} has no partitions. Pass an engine, a Trainer or a module.")
+
+
+def _bytes_by_device(tensors: list[torch.Tensor]) -> dict[str, int]:
+    """Return the memory behind these tensors. Bytes that several views cover count once."""
+    dense = []
+    for tensor in tensors:
+        if tensor.is_sparse:  # the gradient of a sparse embedding
+            dense += [tensor._indices(), tensor._values()]
+        elif not tensor.is_meta:
+            dense.append(tensor)
+    totals: dict[str, int] = defaultdict(int)
+    counted_up_to: dict[str, int] = defaultdict(int)
+    for device, start, size in sorted((str(t.device), t.data_ptr(), t.nbytes) for t in dense):
+        first_new = max(start, counted_up_to[device])
+        totals[device] += max(0, start + size - first_new)
+        counted_up_to[device] = max(first_new, start + size)
+    return totals
+
+
+def _bytes(tensors: list[torch.Tensor]) -> int:
+    return sum(_bytes_by_device(tensors).values())
+
+
+def to_row(shard: Shard, *, global_rank: int, setup: str, host: str | None, source: str) -> Row:
+    """Return a shard's row of the table."""
+    param_bytes = _bytes(shard.buffers["param"])
+    # A master that is the weight itself counts as the weight.
+    optimizer_bytes = _bytes(shard.buffers["optimizer"] + shard.buffers["param"]) - param_bytes
+    gradients = _bytes_by_device(shard.buffers["grad"])
+    grad_bytes = sum(gradients.values())
+    return Row(
+        parameter=shard.names[0],
+        global_rank=global_rank,
+        dp_rank=shard.dp_rank,
+        tp_rank=shard.tp_rank,
+        full_shape=shard.full_shape,
+        numel=math.prod(shard.full_shape),
+        tp_shape=shard.tp_shape,
+        tp_dim=shard.tp_dim,
+        local_shape=shard.local_shape,
+        sharded=shard.sharded,
+        shard_start=shard.start,
+        shard_numel=shard.numel,
+        padding=shard.padding,
+        ds_id=cast(int | None, shard.extra.get("ds_id")),
+        status=cast(str | None, shard.extra.get("status")),
+        persistent=cast(bool | None, shard.extra.get("persistent")),
+        trainable=shard.trainable,
+        param_dtype=shard.dtype,
+        aliases=tuple(shard.names[1:]),
+        param_device=shard.param_device,
+        optimizer_device=shard.optimizer_device,
+        param_bytes=param_bytes,
+        grad_bytes=grad_bytes,
+        optimizer_bytes=optimizer_bytes,
+        setup=setup,
+        host=host,
+        engine=shard.engine,
+        stage=shard.stage,
+        source=source,
+        grad_device=max(gradients, key=lambda device: gradients[device]) if grad_bytes else None,
+    )
+
+
+def live_rows(obj: object, shards: list[Shard]) -> list[Row]:
+    """Return the rows of the shards that `obj` has in this process."""
+    caption = type(module_of(obj)).__name__
+    stages = {shard.stage for shard in shards}
+    if len(stages) == 1 and None not in stages:
+        caption += f", stage {stages.pop()}"
+    rank = dist.get_rank() if dist.is_initialized() else 0
+    host = os.environ.get("NBKIT_HOST") or socket.gethostname()
+    return [to_row(shard, global_rank=rank, setup=caption, host=host, source="live") for shard in shards]
+
+
+def rows(engine: Engine, obj: object) -> list[Row]:
+    """Read `obj`, and return this process's rows."""
+    return live_rows(obj, list(engine.shards(obj)))
+
+
+def unscaled(gradient: torch.Tensor, loss_scale: float) -> torch.Tensor:
+    """Copy a gradient to the host, flat, in fp32 and without fp16's loss scale."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()  # gradients are reduced and offloaded on other streams
+    return gradient.to_dense().reshape(-1).to("cpu", torch.float32) / loss_scale
+
+
+def to_piece(shard: Shard, what: str) -> Piece:
+    """Return the shard's elements of `what`, which has to be one of its tensors."""
+    name, values = shard.names[0], shard.tensors[what]
+    if shard.interleaved:
+        raise SetupError(
+            f"{name} is several matrices fused, which TP interleaves; gather cannot undo that. Use tp=1 to see it."
+        )
+    if values.numel() < shard.numel or values.is_meta:
+        raise SetupError(f"The {what} of {name} is not in memory, but on NVMe or the meta device.")
+    if shard.is_replica:
+        values = None
+    elif what == "grad":
+        values = unscaled(values, shard.grad_scale)
+    else:
+        values = values.reshape(-1)
+    return Piece(
+        parameter=name,
+        full_shape=shard.full_shape,
+        tp_shape=shard.tp_shape,
+        tp_dim=shard.tp_dim,
+        tp_rank=shard.tp_rank,
+        start=shard.start,
+        values=values,
+    )

@@ -1,0 +1,1 @@
+"""Feed examples to an engine, take steps, and run scripts."""

@@ -1,0 +1,85 @@
+"""Deal a user's examples out to ranks."""
+
+import itertools
+import warnings
+from collections.abc import Mapping, Sized
+from dataclasses import dataclass
+from typing import Any
+
+from ..config.setup import Setup
+from ..errors import SetupError
+
+MAX_PLACES = 16  # each keeps its data alive
+MAX_COMPARED = 10_000  # examples of a Dataset, which may have to read or compute each one
+
+
+@dataclass(eq=False)
+class Place:
+    """How many examples of some data have been trained on."""
+
+    data: Any
+    dealt: int = 0
+
+
+def _equal(one: Any, other: Any) -> bool:
+    """Compare two examples by value, also where they hold arrays, tensors or NaN."""
+    if one is other:
+        return True
+    one, other = (value.tolist() if hasattr(value, "tolist") else value for value in (one, other))
+    if isinstance(one, Mapping) and isinstance(other, Mapping):
+        return one.keys() == other.keys() and all(_equal(one[key], other[key]) for key in one)
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(_equal, one, other))
+    try:
+        return bool(one == other or (one != one and other != other))
+    except (TypeError, ValueError, RuntimeError):  # an object whose == gives no single answer
+        return False
+
+
+def _same_data(one: Any, other: Any) -> bool:
+    if one is other:
+        return True
+    if len(one) != len(other):
+        return False
+    stride = 1 if isinstance(one, list) and isinstance(other, list) else 1 + (len(one) - 1) // MAX_COMPARED
+    return all(_equal(one[i], other[i]) for i in range(0, len(one), stride))
+
+
+class Feed:
+    """The examples of one call. Data that is in `places` goes on where it was, and other data starts at its first."""
+
+    def __init__(self, data: Any, setup: Setup, config: dict, world_size: int, places: list[Place]) -> None:
+        listed = isinstance(data, Sized) and hasattr(data, "__getitem__") and not isinstance(data, str | Mapping)
+        if data is not None and (not listed or hasattr(data, "iloc") or not len(data)):
+            raise SetupError(
+                f"data should be a list or a Dataset with at least one example, and this is a {type(data).__name__}. "
+                'From a DataFrame, pass `.to_dict("records")`.'
+            )
+        if type(data) in (list, tuple):
+            data = list(data)  # a copy, so that a list that is refilled later counts as other data
+        self._data, self._setup, self._config, self._replicas = data, setup, config, world_size // setup.tp
+        known = (place for place in reversed(places) if data is not None and _same_data(place.data, data))
+        self._places, self._place = places, next(known, Place(data))
+        self._dealt = self._place.dealt
+        self._said: set[str] = set()
+
+    def next_step(self) -> tuple[list | None, str | None, int]:
+        """Return `worker.train.step`'s arguments: examples by micro step and data-parallel rank, tokenizer and TP."""
+        data, setup, dealt = self._data, self._setup, None
+        if data is not None:
+            steps, rows = self._config["gradient_accumulation_steps"], self._config["train_micro_batch_size_per_gpu"]
+            examples = (data[i % len(data)] for i in itertools.count(self._dealt))
+            dealt = [[list(itertools.islice(examples, rows)) for _ in range(self._replicas)] for _ in range(steps)]
+            self._dealt += steps * self._replicas * rows
+        return dealt, setup.model if isinstance(setup.model, str) else None, setup.tp
+
+    def step_taken(self, notes: Mapping[str, str]) -> None:
+        """Keep the place in the data for later calls, and warn once on each topic in the ranks' notes."""
+        if self._data is not None:
+            self._place.data, self._place.dealt = self._data, self._dealt
+            others = [place for place in self._places if place is not self._place]
+            self._places[:] = [*others, self._place][-MAX_PLACES:]
+        for topic, note in notes.items():
+            if topic not in self._said:
+                self._said.add(topic)
+                warnings.warn(note, stacklevel=3)

@@ -1,0 +1,1 @@
+"""Compare a sharded setup with one plain process."""

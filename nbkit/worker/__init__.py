@@ -1,1 +1,0 @@
-"""Runs on a rank. The only place that touches DeepSpeed's private attributes."""

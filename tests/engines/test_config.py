@@ -1,0 +1,157 @@
+import copy
+import json
+import types
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import TrainingArguments
+from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig, unset_hf_deepspeed_config
+
+from nbkit import Setup, SetupError
+from nbkit.engines.deepspeed.config import TOTAL_STEPS, Resolved, learning_rate
+from nbkit.engines.deepspeed.config_file import leaves
+from nbkit.models.info import Facts
+
+FACTS = Facts(10**6, 10**6, 10**5, 96, {"attention": 4}, False, (), (), (), "")
+
+
+def resolve(config, world_size=2, **arguments):
+    return Resolved(Setup("m", deepspeed=config, **arguments), FACTS, world_size, on_gpu=False)
+
+
+def auto(*keys):
+    return dict.fromkeys(keys, "auto")
+
+
+def test_auto_values_are_the_trainers(tmp_path):
+    config = {
+        **auto("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"),
+        **auto("gradient_clipping"),
+        "fp16": auto("enabled"),
+        "bf16": auto("enabled"),
+        "optimizer": {"type": "AdamW", "params": {"torch_adam": True, **auto("lr", "betas", "eps", "weight_decay")}},
+        "scheduler": {"params": auto("warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps")},
+        "zero_optimization": {
+            "stage": 3,
+            **auto("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"),
+        },
+    }
+    args = TrainingArguments(
+        tmp_path, learning_rate=0.3, per_device_train_batch_size=5, max_grad_norm=0.5, use_cpu=True
+    )
+    trainers = HfTrainerDeepSpeedConfig(copy.deepcopy(config))
+    unset_hf_deepspeed_config()
+    trainers.trainer_config_process(args)
+    model = types.SimpleNamespace(config=types.SimpleNamespace(hidden_size=96))
+    trainers.trainer_config_finalize(args, model, TOTAL_STEPS)
+    assert resolve(config, 1, lr=0.3, micro_batch_size=5, max_grad_norm=0.5).config == trainers.config
+
+
+@given(st.integers(1, 8), st.integers(1, 8), st.integers(1, 4), st.sets(st.integers(0, 2), max_size=1))
+def test_two_batch_sizes_give_the_third(world_size, micro, steps, hidden):
+    keys = ["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"]
+    sizes = dict(zip(keys, [world_size * micro * steps, micro, steps], strict=True))
+    config = resolve(sizes | auto(*(keys[i] for i in hidden)), world_size).config
+    assert {key: config[key] for key in keys} == sizes
+
+
+def test_overriding_the_users_config_is_listed():
+    zero = {"stage": 3, "offload_param": {"device": "cpu"}}
+    resolved = resolve({"zero_optimization": zero, "gradient_clipping": 2}, stage=2, offload="none")
+    assert resolved.config["gradient_clipping"] == 2
+    assert resolved.adjustments[:2] == [
+        "zero_optimization.stage is 2, not 3: the Setup says so.",
+        'zero_optimization.offload_param.device is "none", not "cpu": the Setup says so.',
+    ]
+
+
+@pytest.mark.parametrize(
+    ("zero", "message"),
+    [
+        ({"stage": 2, "offload_optimizer": {"device": "nvme"}}, "NVMe needs stage 3"),
+        ({"zero_quantized_weights": True}, "need CUDA kernels"),
+        ({"zero_hpz_partition_size": 16}, "16 does not divide world_size=2"),
+    ],
+)
+def test_refusals(zero, message):
+    with pytest.raises(SetupError, match=message):
+        resolve({"zero_optimization": zero})
+
+
+def adam(kind="AdamW", **params):
+    return {"optimizer": {"type": kind, "params": params}}
+
+
+def scheduler(kind, **params):
+    return {"scheduler": {"type": kind, "params": params}}
+
+
+SECTIONS = [
+    adam(),
+    adam("ADAM", lr="auto", bias_correction=True, set_grad_none=True),
+    {"optimizer": {"type": "SGD", "params": None}},
+    {"optimizer": {}},
+    {"scheduler": {}},
+    scheduler("OneCycle", cycle_min_lr=0.8, cycle_max_lr=2),
+    scheduler("WarmupDecayLR", **auto("warmup_max_lr", "total_num_steps")),
+    {"bfloat16": {"enabled": True}},
+    {"fp16": auto("enabled")},
+    {"gradient_clipping": "0.5"},
+    {"train_batch_size": 24},
+    {"zero_optimization": {"stage": "2", "cpu_offload": True, **auto("reduce_bucket_size")}},
+    {"zero_force_ds_cpu_optimizer": True},
+    {"tensor_parallel": {"autotp_size": 2, "preset_model": "llama"}},
+]
+ARGUMENTS = {"lr": 0.5, "stage": 3, "offload": "none", "tp": 1, "dtype": "fp16", "micro_batch_size": 3}
+
+
+@given(st.lists(st.sampled_from(SECTIONS)), st.sets(st.sampled_from(sorted(ARGUMENTS))))
+def test_every_difference_from_the_users_config_is_listed(sections, names):
+    config = {key: value for section in sections for key, value in section.items()}
+    resolved = resolve(config, **{name: ARGUMENTS[name] for name in names})
+    before, after, said = dict(leaves(config)), dict(leaves(resolved.config)), " ".join(resolved.adjustments)
+    for key, value in after.items():
+        assert (f" {key} is {json.dumps(value)}" in f" {said}") == (before.get(key) != value), key
+    for key, value in before.items():
+        assert key in after or value is None or f"{key} is removed" in said
+
+
+def test_a_config_that_needs_nothing_has_no_adjustments():
+    sizes = {"train_batch_size": 4, "train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 1}
+    config = sizes | adam(torch_adam=True) | {"gradient_clipping": 0, "zero_optimization": {"stage": 1}}
+    assert resolve(config).adjustments == [] and resolve(config).config == config
+    assert resolve(None, stage=2, lr=0.5, dtype="bf16", max_grad_norm=2).adjustments == []
+
+
+@pytest.mark.parametrize(
+    ("params", "runs"),
+    [
+        ({}, {"torch_adam": True, "weight_decay": 0}),
+        ({"weight_decay": 0.1, "bias_correction": True}, {"torch_adam": True, "weight_decay": 0.1}),
+        ({"set_grad_none": True, "fp32_optimizer_states": True}, {"torch_adam": True, "weight_decay": 0}),
+        ({"bias_correction": False}, {"torch_adam": False, "bias_correction": False}),
+        ({"torch_adam": True}, {"torch_adam": True}),
+        ({"torch_adam": False}, {"torch_adam": False}),
+    ],
+)
+def test_torchs_adam_stands_in_only_where_it_computes_the_same(params, runs):
+    assert resolve(adam("adamW", **params)).config["optimizer"]["params"] == runs
+
+
+def test_offload_that_only_deepspeeds_adam_can_run():
+    resolved = resolve({"zero_optimization": {"offload_optimizer": {"device": "cpu", "ratio": 0.5}}})
+    assert resolved.config["optimizer"]["params"]["torch_adam"] is False
+    assert any("can run this offload_optimizer.ratio" in line for line in resolved.adjustments)
+
+
+def test_an_auto_rate_is_the_one_that_the_config_gives_elsewhere():
+    config = resolve(adam(lr=2e-5) | scheduler("WarmupLR", warmup_max_lr="auto")).config
+    assert config["scheduler"]["params"]["warmup_max_lr"] == 2e-5
+    config = adam(lr="auto") | scheduler("WarmupLR", warmup_max_lr=3e-5)
+    assert resolve(config).config["optimizer"]["params"]["lr"] == learning_rate(Setup("m", deepspeed=config)) == 3e-5
+
+
+def test_a_lowest_rate_stays_below_the_setups():
+    config = resolve(scheduler("OneCycle", cycle_min_lr=0.25, cycle_max_lr=1), lr=0.1).config
+    assert config["scheduler"]["params"] == {"cycle_min_lr": 0.025, "cycle_max_lr": 0.1}

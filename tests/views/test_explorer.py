@@ -1,0 +1,220 @@
+import dataclasses
+import importlib.metadata
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+import types
+from html import unescape
+from re import sub
+
+import nbformat
+import pandas as pd
+import pytest
+from transformers import AutoConfig
+
+import nbkit
+from nbkit.engines.deepspeed.config import check_tp
+from nbkit.explorer import show
+from nbkit.models.info import Facts
+from nbkit.table.columns import COLUMNS
+from nbkit.table.frame import from_columns
+from nbkit.views.source import Switches
+
+
+def text(widget):
+    return unescape(sub("<[^>]+>", "", widget.value))
+
+
+class FakeSource:
+    """A source with one parameter and no ranks. It has nothing but the public interface."""
+
+    handle = "the ranks"
+
+    def __init__(self):
+        self.setup, self.world_size, self.applied = nbkit.Setup("tiny-qwen2"), 2, []
+        self.may_finish = threading.Event()
+        self.may_finish.set()
+        known = {"heads": {"attention": 4}, "savable": ("lm_head", "norm"), "tp_refusal": ""}
+        self.facts = Facts(**{field.name: known.get(field.name, 0) for field in dataclasses.fields(Facts)})
+
+    def partitions(self):
+        size = self.world_size
+        columns = dict.fromkeys(COLUMNS, 0) | dict.fromkeys(["tp_dim", "status", "optimizer_device", "grad_device"])
+        columns |= {"parameter": ["lm_head.weight"] * size, "global_rank": range(size), "aliases": [()] * size}
+        columns |= dict.fromkeys(["full_shape", "tp_shape", "local_shape"], [(12,)] * size)
+        columns |= {"numel": 12, "shard_numel": 12, "param_bytes": 48, "param_device": "cpu", "source": "live"}
+        return from_columns(columns | {"setup": f"{self.setup.label}, {size} ranks", "stage": self.setup.stage})
+
+    def switches(self):
+        return Switches(
+            setup=self.setup,
+            world_size=self.world_size,
+            world_sizes=[1, 2, 3, 4],
+            facts=self.facts,
+            can_step=True,
+            notes=[],
+            config={"stage": self.setup.stage},
+            adjustments=[],
+            python="",
+        )
+
+    def apply(self, changes, step):
+        assert self.may_finish.wait(60)
+        self.applied.append(dict(changes))
+        size = changes.pop("world_size", self.world_size)
+        setup = self.setup.replace(**changes)
+        check_tp(setup, size, self.facts)
+        self.setup, self.world_size = setup, size
+
+
+@pytest.fixture
+def source():
+    return FakeSource()
+
+
+def test_quick_clicks_end_on_the_last_choice(source):
+    explorer = show(source)
+    source.may_finish.clear()
+    for stage in (0, 2, 0, 1):
+        explorer.stage.value = stage
+    explorer.world_size.value = 3
+    explorer.refresh.click()
+    assert "Working" in explorer.status.value
+    source.may_finish.set()
+    explorer.wait()
+    assert (source.setup.stage, source.world_size) == (1, 3) and len(source.applied) <= 2
+    pd.testing.assert_frame_equal(explorer.table, source.partitions())
+    assert '"stage": 1' in text(explorer.json)
+    assert "stage 3, 2 ranks → tiny-qwen2, stage 1, 3 ranks" in text(explorer.change)
+    assert all(bytes(picture.value).startswith(b"\x89PNG") for picture in explorer.pictures)
+
+
+def test_modules_to_save_the_filter_and_the_python_on_live_ranks(ranks):
+    explorer = nbkit.explore(ranks)
+    assert explorer.ranks is ranks
+    assert explorer.modules_to_save.disabled and "needs LoRA" in explorer.hints.value
+    assert {"embed_tokens", "lm_head"} <= set(explorer.modules_to_save.options)
+    explorer.lora.value, explorer.modules_to_save.value, explorer.step.value = True, ["lm_head"], True
+    explorer.wait()
+    explorer.filter.value, explorer.rank.value = "LM_HEAD to_save", 1
+    assert "1 of 1 rows" in explorer.rows.value
+    exec(text(explorer.python), variables := {})
+    variables["ranks"].close()
+    pd.testing.assert_frame_equal(variables["table"], explorer.table)
+    assert explorer.table.optimizer_bytes.sum() > 0
+
+
+def test_a_refused_choice_is_explained_and_can_be_mended(source):
+    explorer = show(source)
+    explorer.tp.value = 4
+    explorer.wait()
+    assert "does not divide world_size=2" in explorer.status.value and source.setup.tp == 1
+    explorer.world_size.value = 4
+    explorer.wait()
+    assert text(explorer.status) == "Showing tiny-qwen2, stage 3, TP 4, 4 ranks"
+
+
+def test_refresh_follows_changes_made_in_code(source):
+    explorer = show(source)
+    source.setup = nbkit.Setup("tiny-llama", stage=1, lora=nbkit.Lora(modules_to_save=["norm"]))
+    explorer.refresh.click()
+    explorer.wait()
+    assert (explorer.stage.value, explorer.modules_to_save.value) == (1, ("norm",))
+    assert "tiny-llama" in explorer.status.value and not source.applied
+
+
+def check_snapshot(html, reason):
+    assert "<table" in html and '<img src="data:image/png;base64,iVBOR' in html and reason in html
+
+
+def test_a_saved_widget_has_the_table_the_picture_and_a_reason(source):
+    bundle = show(source)._repr_mimebundle_()
+    assert "application/vnd.jupyter.widget-view+json" in bundle
+    check_snapshot(bundle["text/html"], "running kernel")
+
+
+@pytest.mark.parametrize("reason", ["Colab", "has 7.7.1"])
+def test_where_widgets_cannot_run(source, monkeypatch, reason):
+    if reason == "Colab":
+        monkeypatch.setitem(sys.modules, "google.colab", types.ModuleType("google.colab"))
+    else:
+        monkeypatch.setattr(importlib.metadata, "version", lambda name: "7.7.1")
+    monkeypatch.setitem(sys.modules, "nbkit.views.explorer", None)  # importing the widget would fail
+    explorer = show(source)
+    explorer.wait()
+    assert explorer.ranks is source.handle and explorer.table.equals(source.partitions())
+    check_snapshot(explorer._repr_html_(), reason)
+    assert reason in repr(explorer)
+
+
+def test_the_users_own_module_is_read_only(bare):
+    bare.run("net = torch.nn.ModuleDict({'<i>mine': torch.nn.Linear(2, 2)})")
+    explorer = nbkit.explore(bare, of="net")
+    assert "Read-only" in explorer.children[0].value and not hasattr(explorer, "stage")
+    assert "&lt;i&gt;mine" in explorer.rows.value
+
+
+@pytest.fixture
+def lab(tmp_path, eventually):
+    """The address of a JupyterLab with one notebook."""
+    cell = nbformat.v4.new_code_cell("import nbkit\nnbkit.explore()")
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    nbformat.write(nbformat.v4.new_notebook(cells=[cell], metadata=kernel), tmp_path / "explore.ipynb")
+    folders = ("JUPYTER_RUNTIME_DIR", "JUPYTER_CONFIG_DIR", "JUPYTERLAB_WORKSPACES_DIR", "JUPYTERLAB_SETTINGS_DIR")
+    options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--LabApp.news_url=None"]
+    options += [
+        "--LabApp.extension_manager=readonly",
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+    ]
+    environ = {**os.environ, **dict.fromkeys(folders, str(tmp_path / "state"))}
+    with subprocess.Popen([sys.executable, "-m", "jupyterlab", *options], cwd=tmp_path, env=environ) as server:
+        try:
+            (path,) = eventually(lambda: [p for p in tmp_path.glob("state/jpserver-*.json") if p.stat().st_size], 60)
+            info = json.loads(path.read_text())
+            yield f"{info['url']}lab/tree/explore.ipynb?token={info['token']}"
+        finally:
+            server.terminate()
+
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed, so the explorer was not tried in a browser")
+def test_in_jupyterlab_under_chromium(lab):
+    from playwright.sync_api import expect, sync_playwright
+
+    expect.set_options(timeout=90_000)
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=CHROMIUM).new_page()
+        page.set_default_timeout(90_000)
+        page.goto(lab)
+        expect(page.locator("#jp-main-statusbar")).to_contain_text("Idle")
+        page.locator(".jp-Notebook .cm-content").click()
+        page.keyboard.press("Shift+Enter")
+        table = page.locator(".jp-OutputArea table").first
+        expect(table).to_contain_text("NOT_AVAILABLE")
+        inner, outer = table.bounding_box(), page.locator(".widget-tab-contents").bounding_box()
+        assert inner["x"] + inner["width"] <= outer["x"] + outer["width"], "a column is cut off"
+        stage = page.locator(".widget-toggle-buttons", has_text="ZeRO stage")
+        for choice in "102":
+            stage.get_by_role("button", name=choice).click()
+        expect(page.locator(".jp-OutputArea").first).to_contain_text("Showing tiny-qwen2, stage 2")
+        expect(table).not_to_contain_text("NOT_AVAILABLE")
+        expect(table).to_contain_text("32768")  # all of the embedding is one rank's now
+
+
+@pytest.mark.parametrize("built_in", [True, False])
+@pytest.mark.slow
+def test_a_model_too_large_to_run_is_shown_as_a_plan(built_in):
+    huge = AutoConfig.for_model("llama", num_hidden_layers=2, vocab_size=10**8)
+    explorer = nbkit.explore(nbkit.Setup("qwen1.5-1.8b" if built_in else huge))
+    explorer.world_size.value, explorer.stage.value = 16, 1
+    explorer.wait()
+    assert text(explorer.status).endswith("stage 1, 16 ranks, plan") and "leaves out" in explorer.hints.value
+    if built_in:
+        exec(text(explorer.python), variables := {})
+        pd.testing.assert_frame_equal(variables["table"], explorer.table)
