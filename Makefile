@@ -73,7 +73,7 @@ workshop: $(READY)
 	$(BIN)/python scripts/prepare.py
 
 test-cluster: $(READY)
-	tests/cluster/lab $(BIN)/pytest tests/cluster -m "$(CLUSTER_TESTS)"
+	tests/cluster/lab $(BIN)/pytest tests/cluster/on_hosts -m "$(CLUSTER_TESTS)"
 
 notebooks: $(READY)
 	$(BIN)/python scripts/notebooks.py refresh

@@ -1,8 +1,11 @@
-"""The errors that nbkit raises, and the phrases that their messages share."""
+"""Define the errors that nbkit raises, and the phrases that their messages share."""
 
 import difflib
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+
+_BYTE_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
 
 class SetupError(ValueError):
@@ -54,7 +57,7 @@ def show_as_one_line(interrupt: KeyboardInterrupt) -> None:
 
 
 class Finding(NamedTuple):
-    """Something amiss in a config. `key` is dotted, and empty where it is about the whole file."""
+    """Something wrong in a config. `key` is dotted, and empty where it is about the whole file."""
 
     key: str
     severity: str  # "error", "warning" or "note"
@@ -62,7 +65,7 @@ class Finding(NamedTuple):
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """`rank 2`, `ranks 0, 1` or `ranks 0-7`."""
+    """Return `rank 2`, `ranks 0, 1` or `ranks 0-7`."""
     ranks = sorted(ranks)
     if len(ranks) == 1:
         return f"rank {ranks[0]}"
@@ -72,13 +75,13 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 
 def one_of(choices: Iterable[object]) -> str:
-    """`1, 2 or 4`."""
+    """Return `1, 2 or 4`."""
     *most, last = map(str, choices)
     return f"{', '.join(most)} or {last}" if most else last
 
 
 def suggest(name: str, choices: Iterable[str], limit: int = 20) -> str:
-    """A sentence that lists the valid names, or the closest ones where there are too many."""
+    """Return a sentence that lists the valid names, or the closest ones where there are too many."""
     choices = list(choices)
     if not choices:
         return "There is none to choose from."
@@ -88,9 +91,22 @@ def suggest(name: str, choices: Iterable[str], limit: int = 20) -> str:
 
 
 def closest(name: str, choices: Iterable[str]) -> str | None:
-    """The choice that `name` is, or is a slip for."""
+    """Return the choice that `name` is, or is a misspelling of."""
     return next(iter(difflib.get_close_matches(name.lower().strip()[:100], sorted(choices), 1, 0.85)), None)
 
 
 def first_line(error: Exception) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
+
+
+def byte_unit(size: float) -> tuple[int, str]:
+    """Return the binary unit that suits this many bytes: its size and its name."""
+    power = min(int(math.log2(max(abs(size), 1)) // 10), len(_BYTE_UNITS) - 1)
+    return 1024**power, _BYTE_UNITS[power]
+
+
+def format_bytes(size: float) -> str:
+    """Return `512 B`, `1.5 MiB` or `128 GiB`."""
+    scale, unit = byte_unit(size)
+    decimals = 0 if scale == 1 or abs(size) >= 100 * scale else 1
+    return f"{size / scale:,.{decimals}f} {unit}"

@@ -11,7 +11,6 @@ from packaging.version import Version
 from .config.setup import Setup
 from .errors import SetupError, TooLargeError
 from .models.presets import SHAPES
-from .planner.planning import Plan
 from .ranks import LiveSource, Ranks
 from .views.snapshot import Snapshot
 from .views.source import TableSource
@@ -41,6 +40,8 @@ def _source_for(setup: Setup, of: str) -> TableSource:
     if not (isinstance(setup.model, str) and setup.model in SHAPES):
         with contextlib.suppress(TooLargeError):
             return LiveSource.launch(setup, max(2, setup.tp), of)
+    from .planner.planning import Plan
+
     return Plan(setup, math.lcm(8, setup.tp))
 
 

@@ -1,8 +1,7 @@
-"""`launch`, and the `Ranks` handle that it returns."""
+"""Provide `launch`, and the `Ranks` handle that it returns."""
 
 import contextlib
 import copy
-import importlib.metadata
 import itertools
 import math
 import os
@@ -12,30 +11,44 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import pandas as pd
 from tqdm import tqdm
 
-from . import magic, pitfalls
-from .cluster.hosts import choose
-from .cluster.spec import SSH, Slurm
+from . import magic
 from .config.setup import Amount, Count, Index, Setup, validated
-from .engines.deepspeed import releases
 from .errors import RankError, SetupError, name_ranks, one_of, suggest
-from .models.info import Facts
-from .preflight import Request, Started, ask
+from .preflight import preflight
 from .runtime import interrupts
-from .runtime.output import StatusLine
-from .runtime.pins import parse
-from .runtime.placement import SHARED_GPUS, Placement
-from .runtime.world import Group
-from .table.columns import label
+from .runtime.messages import GpuMemory
+from .runtime.output import StatusLine, may_print
+from .runtime.placement import SHARED_GPUS, Placement, choose
+from .runtime.remote import RankModule
+from .runtime.world import World
+from .start import LaunchSpec, start
+from .table.columns import RankTable, label
 from .table.frame import EVENT_COLUMNS, assemble, to_table
-from .training.data import Feed, Place
-from .verify import comparison
+from .training.data import BatchIterator, Place
 from .views import summary
 from .views.source import Switches
+
+if TYPE_CHECKING:
+    from .cluster.spec import SSH, Slurm
+    from .engines.deepspeed import gradient_hooks
+    from .engines.deepspeed import trace as tracing
+    from .runtime.rank import gpu_memory, server
+    from .table import on_rank as tables
+    from .training import script
+    from .training import step as stepping
+else:
+    gpu_memory = RankModule("nbkit.runtime.rank.gpu_memory")
+    gradient_hooks = RankModule("nbkit.engines.deepspeed.gradient_hooks")
+    script = RankModule("nbkit.training.script")
+    server = RankModule("nbkit.runtime.rank.server")
+    stepping = RankModule("nbkit.training.step")
+    tables = RankModule("nbkit.table.on_rank")
+    tracing = RankModule("nbkit.engines.deepspeed.trace")
 
 FINISH_STEP_SECONDS = 5.0  # how long an interrupt of `train` waits for the step under way
 
@@ -46,7 +59,7 @@ def launch(
     *,
     device: str | Sequence[int] = "auto",
     pins: Sequence[str] = (),
-    cluster: SSH | Slurm | Sequence[str] | str | os.PathLike | None = None,
+    cluster: "SSH | Slurm | Sequence[str] | str | os.PathLike | None" = None,
 ) -> "Ranks":
     """Start `world_size` real DeepSpeed ranks. With no setup they are bare: a process group and nothing else.
 
@@ -59,29 +72,23 @@ def launch(
     """
     if not isinstance(setup, Setup | None):
         raise SetupError(f"launch takes a Setup, not a {type(setup).__name__}: launch(nbkit.Setup(model, ...)).")
-    placement = choose(device, validated("world_size", world_size, Count), cluster)
-    return _launch(setup, placement, pins, by_user=True)
+    world_size = validated("world_size", world_size, Count)
+    if cluster is None:
+        return _launch(setup, choose(device, world_size), pins, by_user=True)
+    from .cluster.placement import on_cluster
+
+    return _launch(setup, on_cluster(device, world_size, cluster), pins, by_user=True)
 
 
 def _launch(setup: Setup | None, placement: Placement, pins: Sequence[str], by_user: bool) -> "Ranks":
+    """Start ranks, in place of those that the running cell launched before."""
     earlier = magic.launched_by_this_cell()
-    _check_release(setup, placement, pins)
-    request = Request(setup, placement, pins, [ranks._started.group for ranks in earlier])
+    spec = preflight(setup, placement, pins, replaced=[ranks._world for ranks in earlier])
     for ranks in earlier:
         ranks.close()
-    ranks = Ranks(request)
+    ranks = Ranks(spec)
     magic.track(ranks, ranks._run_cell, by_user)
     return ranks
-
-
-def _check_release(setup: Setup | None, placement: Placement, pins: Sequence[str], on_hosts: str = "") -> None:
-    """Refuse TP on a DeepSpeed that cannot build it. `on_hosts` is a cluster's own release, if that is known."""
-    if not setup or setup.tp == 1:
-        return
-    pinned = dict(pin.split("==") for pin in parse(pins))
-    installed = on_hosts if placement.cluster else importlib.metadata.version("deepspeed")
-    if version := pinned.get("deepspeed", installed):
-        releases.check_tp(version, setup.tp)
 
 
 class Ranks:
@@ -91,110 +98,114 @@ class Ranks:
     ...     table = ranks.partitions()
     """
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, spec: LaunchSpec) -> None:
         self._lock = threading.RLock()  # the explorer calls from its own thread
         self._cells = itertools.count(1)
-        self._generation = -1
-        self._closed = False
-        self._start(request)
+        self._was_restarted = False
+        self._start(spec, shared_gpus_before=False)
 
     @property
     def setup(self) -> Setup | None:
-        """What runs now; None for bare ranks.
+        """Return the setup that runs now; None for bare ranks.
 
         >>> ranks.setup.stage
         """
-        return self._request.setup
+        return self._spec.setup
 
     @property
     def world_size(self) -> int:
-        """>>> assert ranks.run("world_size")[0] == ranks.world_size"""
-        return self._request.placement.size
+        """Return the number of ranks.
+
+        >>> assert ranks.run("world_size")[0] == ranks.world_size
+        """
+        return self._spec.placement.size
 
     @property
     def device(self) -> str:
-        """`"cpu"`, `"cuda"` or `"sim"`.
+        """Return `"cpu"`, `"cuda"` or `"sim"`.
 
         >>> use_cpu = ranks.device == "cpu"
         """
-        return self._request.placement.kind
+        return self._spec.placement.kind
 
     @property
     def pins(self) -> tuple[str, ...]:
-        """>>> assert ranks.switch(pins=["peft==0.9.0"]).pins == ("peft==0.9.0",)"""
-        return self._request.pins
+        """Return the pinned releases.
 
-    @property
-    def _facts(self) -> Facts | None:
-        return self._request.facts
+        >>> assert ranks.switch(pins=["peft==0.9.0"]).pins == ("peft==0.9.0",)
+        """
+        return self._spec.pins
 
     @property
     def versions(self) -> dict[str, str]:
-        """The releases that the ranks really imported.
+        """Return the releases that the ranks really imported.
 
         >>> ranks.versions["deepspeed"]
         """
-        return dict(self._started.versions)
+        return dict(self._versions)
 
     @property
     def adjustments(self) -> list[str]:
-        """Everything that nbkit changed, in config or in code, to make the setup run correctly.
+        """Return everything that nbkit changed, in config or in code, to make the setup run correctly.
 
         >>> print(*ranks.adjustments, sep="\\n")
         """
-        return list(self._started.adjustments)
+        return list(self._adjustments)
 
     @property
     def config(self) -> dict[str, Any]:
-        """The DeepSpeed config in use, to take to a real job.
+        """Return the DeepSpeed config in use, to take to a real job.
 
         >>> json.dump(ranks.config, open("ds_config.json", "w"), indent=2)
         """
-        if not self._request.resolved:
+        if not self.setup:
             raise SetupError("Bare ranks have no config. Launch with a setup, or `switch(model=...)`.")
-        return copy.deepcopy(self._request.resolved.config)
+        return copy.deepcopy(self._spec.config)
 
-    def _start(self, request: Request) -> None:
-        shared_before = self._generation >= 0 and self._request.placement.shares_gpus
-        self._started: Started = request.start()
-        if (
-            request.placement.shares_gpus
-            and not shared_before
-            and threading.current_thread() is threading.main_thread()
-        ):
-            print(SHARED_GPUS)
-        self._request, self._closed = request, False
-        self._generation += 1
+    def _start(self, spec: LaunchSpec, shared_gpus_before: bool) -> None:
+        self._world, self._versions, self._adjustments = start(spec)
+        self._spec, self._closed = spec, False
         self._steps = 0
         self._places: list[Place] = []
         magic.set_open(self, True)
+        if spec.placement.shares_gpus and not shared_gpus_before and may_print():
+            print(SHARED_GPUS)
 
     @contextlib.contextmanager
-    def _live(self) -> Iterator[Group]:
+    def _live(self) -> Iterator[World]:
+        """Give the running ranks to one thread at a time, and add what nbkit knows to their errors."""
         with self._lock:
-            if not self._started.group.running:
+            if not self._world.running:
                 how = "were closed" if self._closed else "were stopped after a failure or an interrupt"
                 raise RankError(f"These ranks {how}. `restart()` starts fresh ones.", range(self.world_size))
             try:
-                yield self._started.group
+                yield self._world
             except RankError as error:
                 self._explain(error)
                 raise
 
     def _explain(self, error: RankError) -> None:
-        diagnosis = pitfalls.explain(str(error))
-        if self._generation and any(reason.startswith("NameError") for reason in error.reasons):
+        from .pitfalls import explain
+
+        diagnosis = explain(str(error))
+        if self._was_restarted and any(reason.startswith("NameError") for reason in error.reasons):
             error.add("These ranks are fresh: `switch()` and `restart()` start new processes, without your variables.")
-        if ids := {int(found) for reason in error.reasons for found in re.findall(r"\{'id': (\d+),", reason)}:
-            group = self._started.group
-            tables = ask(group, "inspection:every_table") if group.running else group.last_answers
-            # `engine` comes last, so that its names win, as they do in `partitions()`.
-            ordered = [named[of]["rows"] for named in filter(None, tables) for of in sorted(named, key="engine".__eq__)]
-            names = {row["ds_id"]: row["parameter"] for rows in ordered for row in rows if row["ds_id"] in ids}
-            for ds_id, name in sorted(names.items()):
+        ids = {int(found) for reason in error.reasons for found in re.findall(r"\{'id': (\d+),", reason)}
+        if ids:
+            for ds_id, name in sorted(self._names_of(ids).items()):
                 error.add(f"ZeRO-3's 'id': {ds_id} is {name}.")
         if diagnosis:
             error.add(diagnosis)
+
+    def _names_of(self, ds_ids: set[int]) -> dict[int, str]:
+        """Return the names of these ZeRO-3 parameters. Those in `engine` win, as they do in `partitions()`."""
+        world, names = self._world, {}
+        for by_name in world.call(tables.every_table) if world.running else filter(None, world.last_answers):
+            for of in sorted(by_name, key=lambda of: of == "engine"):
+                for row in by_name[of].rows:
+                    if row["ds_id"] is not None and row["ds_id"] in ds_ids:
+                        names[row["ds_id"]] = row["parameter"]
+        return names
 
     def run(
         self,
@@ -212,20 +223,26 @@ class Ranks:
         """
         if not callable(code_or_function) and (args or not isinstance(code_or_function, str)):
             raise SetupError("run takes a string of code, or a function and its arguments.")
-        return self._execute("execute", code_or_function, args, on=on, timeout=timeout)
+        on, timeout = self._chosen_ranks(on), validated("timeout", timeout, Amount | None)
+        with self._live() as world:
+            return world.call(server.execute, self._cell_name(), code_or_function, args, on=on, timeout=timeout)
 
     def _run_cell(self, code: str, pushed: dict[str, Any], pulled: list[str], on: list[str] | None) -> list[Any]:
-        return self._execute("execute_cell", code, pushed, pulled, on=on)
+        chosen = self._chosen_ranks(on)
+        with self._live() as world:
+            return world.call(server.execute_cell, self._cell_name(), code, pushed, pulled, on=chosen)
 
-    def _execute(self, how: str, *args: Any, on: Any, timeout: float | None = None) -> list[Any]:
-        if on is not None:
-            on = list(validated("on", on if hasattr(on, "__iter__") else [on], tuple[Index, ...]))
-            if not on or len(set(on)) < len(on) or max(on) >= self.world_size:
-                raise SetupError(f"on={on} must name different ranks out of {one_of(range(self.world_size))}.")
-        timeout = validated("timeout", timeout, Amount | None)
-        with self._live() as group:
-            name = f"<cell {next(self._cells)}>"
-            return group.call(f"nbkit.runtime.rank.server:{how}", name, *args, on=on, timeout=timeout)
+    def _cell_name(self) -> str:
+        return f"<cell {next(self._cells)}>"
+
+    def _chosen_ranks(self, on: Any) -> list[int] | None:
+        """Validate `on`, which is a rank, several ranks, or None for all."""
+        if on is None:
+            return None
+        chosen = list(validated("on", on if hasattr(on, "__iter__") else [on], tuple[Index, ...]))
+        if not chosen or len(set(chosen)) < len(chosen) or max(chosen) >= self.world_size:
+            raise SetupError(f"on={chosen} must name different ranks out of {one_of(range(self.world_size))}.")
+        return chosen
 
     def run_script(self, path: str | os.PathLike, *argv: object) -> None:
         """Run an unmodified training script as `__main__`, with the environment that `torchrun` would give it.
@@ -236,12 +253,13 @@ class Ranks:
         >>> nbkit.launch().run_script("train.py", "--deepspeed", "zero3.json")
         """
         path = str(validated("path", path, Path))
-        if not self._request.placement.cluster:  # whose hosts have their own folders
+        if self._spec.placement.machines.is_local:  # a cluster's hosts have their own folders
             path = os.path.abspath(os.path.expanduser(path))
-        self._ask("script:run", path, [str(argument) for argument in argv])
+        with self._live() as world:
+            world.call(script.run, path, [str(argument) for argument in argv])
 
     def partitions(self, of: str = "engine") -> pd.DataFrame:
-        """The partition table, one row per (parameter, rank), of the engine, Trainer or module named `of`.
+        """Return the partition table, one row per (parameter, rank), of the engine, Trainer or module named `of`.
 
         It runs no collective and changes nothing. After a failure has stopped the ranks, it is their last state.
 
@@ -253,27 +271,38 @@ class Ranks:
     def _read(self, of: str) -> tuple[pd.DataFrame, bool]:
         """Return the table of `of`, and whether nbkit built `of` from the setup."""
         with self._lock:
-            answers = self._last_answers(of) or self._ask("inspection:table", of, limit=math.inf)
-        rows = [answer["rows"] for answer in answers]
-        own = bool(self.setup and answers[0]["own"])
-        caption = self.setup.label if self.setup and own else next((r[0]["setup"] for r in rows if r), "")
-        return to_table(rows, label(caption, self.world_size)), own
+            answers = self._last_answers(of)
+            if not answers:
+                with self._live() as world:
+                    answers = world.call(tables.table, of, limit=math.inf)
+        rows = [answer.rows for answer in answers]
+        if self.setup and answers[0].own:
+            return to_table(rows, label(self.setup.label, self.world_size)), True
+        caption = next((of_rank[0]["setup"] for of_rank in rows if of_rank), "")
+        return to_table(rows, label(caption, self.world_size)), False
 
-    def _last_answers(self, of: str) -> list[dict[str, Any]]:
+    def _last_answers(self, of: str) -> list[RankTable]:
         """Return what the ranks said of `of` just before a failure stopped them; nothing while they run."""
-        answers = [tables[of] for tables in self._started.group.last_answers if of in (tables or {})]
-        answered = {row["global_rank"] for answer in answers for row in answer["rows"][:1]}
-        if answers and (lost := set(range(self.world_size)) - answered):
+        answers = [by_name[of] for by_name in self._world.last_answers if by_name and of in by_name]
+        answered = {answer.rows[0]["global_rank"] for answer in answers if answer.rows}
+        lost = set(range(self.world_size)) - answered
+        if answers and lost:
             warnings.warn(f"The table lacks {name_ranks(lost)}, which could no longer answer.", stacklevel=4)
         return answers
 
     def _events(self, of: str) -> list[list[tuple]]:
         if answers := self._last_answers(of):
-            return [answer["events"] for answer in answers]
-        return self._ask("inspection:events", of, limit=math.inf)
+            return [answer.events for answer in answers]
+        with self._live() as world:
+            return world.call(tables.events, of, limit=math.inf)
+
+    def _require_stage_3(self, of: str) -> None:
+        with self._live() as world:
+            if not any(world.call(tables.has_stage_3, of)):
+                raise SetupError(f"Stage 3 manages no parameter of {of}, so there is nothing to trace. Use stage=3.")
 
     def trace(self, code: str | Callable | None = None, of: str = "engine") -> pd.DataFrame:
-        """Every fetch, prefetch and release of `of`'s stage-3 parameters, during one `train` step or during `code`.
+        """Return every fetch, prefetch and release of `of`'s stage-3 parameters, in one `train` step or in `code`.
 
         `event` is also `"wait"`, when a gather is waited for, and `"held"`, for what was whole from the start. If the
         code fails, you get the events up to then, and the error is printed and kept in `.attrs["error"]`.
@@ -281,36 +310,39 @@ class Ranks:
         >>> nbkit.plot.trace(ranks.trace())
         """
         of, failure = validated("of", of, str), None
-        not_stage_3 = SetupError(f"Stage 3 manages no parameter of {of}, so there is nothing to trace. Use stage=3.")
         with self._lock:
-            if code is None and not any(self._ask("inspection:has_stage_3", of)):
-                raise not_stage_3
-            if code is None and not self.setup:
-                raise SetupError('These ranks are bare, so pass the code of a step: trace("trainer.train()").')
-            self._ask("inspection:start_trace", of)
+            if code is None:
+                self._require_stage_3(of)
+                if not self.setup:
+                    raise SetupError('These ranks are bare, so pass the code of a step: trace("trainer.train()").')
+            with self._live() as world:
+                world.call(tables.start_trace, of)
             try:
                 try:
-                    self.train(1) if code is None else self.run(code)
+                    if code is None:
+                        self.train(1)
+                    else:
+                        self.run(code)
                 except RankError as error:
                     failure = error
                 by_rank = self._events(of)
             except (RankError, SetupError) as error:
                 raise failure or error from None
             finally:
-                if self._started.group.running:
-                    self._ask("trace:stop")
+                if world.running:
+                    world.call(tracing.stop)
         events = pd.DataFrame([event for of_rank in by_rank for event in of_rank], columns=EVENT_COLUMNS)
         if failure:
             if (events.phase == "before").all():
                 raise failure
             events.attrs["error"] = str(failure)
             print(f"The trace ends where {name_ranks(failure.ranks)} failed: {failure.reasons[0]}", file=sys.stderr)
-        elif events.empty and not any(self._ask("inspection:has_stage_3", of)):
-            raise not_stage_3
+        elif events.empty:
+            self._require_stage_3(of)
         return events
 
     def verify(self, steps: int = 2, data: Any = None, *, adjusted: bool = True) -> pd.DataFrame:
-        """Does this setup compute what one unpartitioned process does? A row per parameter, with `ok`.
+        """Check that this setup computes what one unpartitioned process does. Returns a row per parameter, with `ok`.
 
         It compares losses, logits, gradients and updated weights, on fresh ranks: yours, and whatever you did to
         them, play no part. `data` is as for `train`. `adjusted=False` leaves out nbkit's repairs, to show what
@@ -318,19 +350,23 @@ class Ranks:
 
         >>> assert ranks.verify().ok.all()
         """
+        from .verify.comparison import verify
+
         steps = validated("steps", steps, Count)
-        return comparison.verify(self._request, self._feed("verify", data, []), steps, adjusted, self._gpu_memory())
+        return verify(self._spec, self._batches("verify", data, []), steps, adjusted, self._gpu_memory())
 
     def gather(self, parameter: str, what: str = "weight", of: str = "engine") -> Any:
-        """One parameter, whole across ZeRO and TP, as a CPU tensor. A tied parameter goes by any of its names.
+        """Return one parameter, whole across ZeRO and TP, as a CPU tensor. A tied parameter goes by any of its names.
 
         `what` may also be `"grad"` (between `backward` and `step`; before clipping), `"last_grad"` (see
         `keep_gradients`), `"fp32"` (the master copy) or an optimizer state such as `"exp_avg"`.
 
         >>> ranks.gather("lm_head.weight").shape
         """
-        names = [validated(name, value, str) for name, value in (("parameter", parameter), ("what", what), ("of", of))]
-        pieces = [piece for piece in self._ask("inspection:piece", *names, limit=math.inf) if piece]
+        parameter, what = validated("parameter", parameter, str), validated("what", what, str)
+        with self._live() as world:
+            answers = world.call(tables.piece, parameter, what, validated("of", of, str), limit=math.inf)
+        pieces = [piece for piece in answers if piece]
         if not pieces:
             table = self.partitions(of).drop_duplicates("parameter")
             known = [*table.parameter, *itertools.chain.from_iterable(table.aliases)]
@@ -338,19 +374,16 @@ class Ranks:
         return assemble(pieces)
 
     def keep_gradients(self, on: bool = True) -> Self:
-        """From now on, copy each engine's gradients to the host just before it steps, for `gather`'s `"last_grad"`.
+        """Copy each engine's gradients to the host just before each later step, for `gather`'s `"last_grad"`.
 
         This is the way to see them under a Trainer, which steps inside `backward`, before any callback.
 
         >>> ranks.keep_gradients().run_script("train.py", "--deepspeed", "zero3.json")
         >>> ranks.gather("lm_head.weight", "last_grad")
         """
-        self._ask("gradients:keep", bool(on))
+        with self._live() as world:
+            world.call(gradient_hooks.keep, bool(on))
         return self
-
-    def _ask(self, target: str, *args: Any, **options: Any) -> list[Any]:
-        with self._live() as group:
-            return ask(group, target, *args, **options)
 
     def train(self, steps: int = 1, data: Any = None) -> pd.DataFrame:
         """Take optimizer steps. Returns `step`, `loss` (the data-parallel mean), `grad_norm` and `seconds`.
@@ -364,25 +397,26 @@ class Ranks:
         """
         steps = validated("steps", steps, Index)
         rows: list[tuple] = []
-        feed = self._feed("train", data, self._places)
-        with self._live() as group, StatusLine() as bar:
+        batches = self._batches("train", data, self._places)
+        spent = 0.0
+        with self._live() as world, StatusLine() as bar:
             for done in range(steps):
-                spent = sum(row[-1] for row in rows)
                 bar.show(tqdm.format_meter(done, steps, spent, unit="step", ncols=80))
                 with interrupts.delayed(FINISH_STEP_SECONDS):
-                    losses, norms, seconds, notes = zip(*ask(group, "train:step", *feed.next_step()), strict=True)
+                    losses, norms, seconds, notes = zip(*world.call(stepping.step, *batches.next_step()), strict=True)
                     self._steps += 1
-                    feed.step_taken(notes[0])
+                    batches.step_taken(notes[0])
                 rows.append((self._steps, sum(losses) / len(losses), norms[0], max(seconds)))
+                spent += max(seconds)
         return pd.DataFrame(rows, columns=["step", "loss", "grad_norm", "seconds"])
 
-    def _feed(self, caller: str, data: Any, places: list[Place]) -> Feed:
+    def _batches(self, caller: str, data: Any, places: list[Place]) -> BatchIterator:
         if not self.setup:
             raise SetupError(f"{caller} needs a setup; these ranks are bare. Launch with one, or switch(model=...).")
-        return Feed(data, self.setup, self.config, self.world_size, places)
+        return BatchIterator(data, self.setup, self.config, self.world_size, places)
 
     def switch(self, **changes: Any) -> Self:
-        """Fresh processes for a changed setup. Takes `Setup`'s arguments, `world_size` and `pins`.
+        """Start fresh processes for a changed setup. Takes `Setup`'s arguments, `world_size` and `pins`.
 
         An invalid change raises `SetupError` and leaves the running ranks alone.
 
@@ -395,35 +429,35 @@ class Ranks:
                 raise SetupError(f"Bare ranks have no setup whose {one_of(changes)} could change. Give a model= too.")
             if changes:
                 setup = (setup or Setup(changes["model"])).replace(**changes)
-            before = self._request
-            _check_release(setup, before.placement, pins, "" if self.pins else self.versions["deepspeed"])
-            request = Request(setup, before.placement.resized(size), pins, [self._started.group])
-            self._started.group.stop(wait=self.device == "cuda")
+            before = self._spec
+            spec = preflight(setup, before.placement.resized(size), pins, replaced=[self._world])
+            self._world.stop(wait=self.device == "cuda")
             try:
-                self._start(request)
+                self._start(spec, before.placement.shares_gpus)
             except RankError as error:
                 error.add("The new ranks did not start. `restart()` brings back the setup from before.")
                 raise
-            before.release()
+            before.lease.release()
+            self._was_restarted = True
         return self
 
     def restart(self) -> Self:
-        """Fresh processes for the same setup, also after a failure or `close()`.
+        """Start fresh processes for the same setup, also after a failure or `close()`.
 
         >>> ranks.restart().train(steps=1)
         """
         return self.switch()
 
     def close(self) -> None:
-        """End the ranks, and give back their memory and their Slurm job. Other warm parents stay a while.
+        """End the ranks, and give back their memory and their Slurm job. The fork server stays for a while.
 
         >>> ranks.close()
         """
         with self._lock:
             self._closed = True
             magic.set_open(self, False)
-            self._started.group.stop()
-            self._request.release()
+            self._world.stop()
+            self._spec.lease.release()
 
     def __enter__(self) -> Self:
         return self
@@ -431,18 +465,26 @@ class Ranks:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _gpu_memory(self) -> list[dict[str, Any] | None]:
-        return self._ask("gpu_memory:read") if self._started.group.running and self.device == "cuda" else []
+    def _gpu_memory(self) -> list[GpuMemory]:
+        """Return the memory of each rank's GPU; nothing for ranks that are on the CPU, or stopped."""
+        if self.device != "cuda" or not self._world.running:
+            return []
+        with self._live() as world:
+            return world.call(gpu_memory.read)
 
     def _summary(self, live: bool) -> summary.Summary:
-        group, table, gpus = self._started.group, None, []
-        if live and self._lock.acquire(timeout=1):  # a picture of busy ranks goes without memory
-            with contextlib.ExitStack() as stack, contextlib.suppress(SetupError, RankError):
-                stack.callback(self._lock.release)
-                gpus = self._gpu_memory()
-                table = self.partitions()
-        state = "" if group.running else "closed" if self._closed else "stopped: call restart()"
-        placement = self._request.placement
+        table, gpus = None, []
+        if live and self._lock.acquire(timeout=1):  # the summary of busy ranks leaves their memory out
+            try:
+                with contextlib.suppress(SetupError, RankError):
+                    gpus = self._gpu_memory()
+                    table = self.partitions()
+            finally:
+                self._lock.release()
+        state = ""
+        if not self._world.running:
+            state = "closed" if self._closed else "stopped: call restart()"
+        placement = self._spec.placement
         return summary.Summary(
             setup=self.setup.label if self.setup else "bare",
             state=state,
@@ -472,21 +514,21 @@ class LiveSource:
     @classmethod
     def launch(cls, setup: Setup, world_size: int, of: str) -> Self:
         """Start ranks for the explorer alone. They do not take `%%ranks` from ranks that the user launched."""
-        return cls(_launch(setup, choose("auto", world_size, None), (), by_user=False), of)
+        return cls(_launch(setup, choose("auto", world_size), (), by_user=False), of)
 
     def partitions(self) -> pd.DataFrame:
         table, self._own = self.handle._read(self._of)
         return table
 
     def switches(self) -> Switches | None:
-        ranks, facts = self.handle, self.handle._facts
-        if not (self._own and ranks.setup and facts):
+        ranks, info = self.handle, self.handle._spec.model
+        if not (self._own and ranks.setup and info):
             return None
         return Switches(
             setup=ranks.setup,
             world_size=ranks.world_size,
             world_sizes=list(range(1, 9)),
-            facts=facts,
+            info=info,
             can_step=True,
             notes=[],
             config=ranks.config,
@@ -496,7 +538,7 @@ class LiveSource:
 
     def apply(self, changes: dict[str, Any], step: bool) -> None:
         ranks = self.handle
-        if changes or not ranks._started.group.running:
+        if changes or not ranks._world.running:
             ranks.switch(**changes)
         if step and not ranks._steps:
             ranks.train(steps=1)
@@ -509,9 +551,9 @@ class LiveSource:
             arguments.append(f"pins={list(ranks.pins)}")
         if ranks.device == "sim":
             arguments.append("device='sim'")
-        if cluster := ranks._request.placement.cluster:
-            names.append(type(cluster.spec).__name__)
-            arguments.append(f"cluster={cluster.spec!r}")
+        if cluster := ranks._spec.placement.machines.spec:
+            names.append(type(cluster).__name__)
+            arguments.append(f"cluster={cluster!r}")
         lines = [f"from nbkit import {', '.join(names)}", "", f"setup = {ranks.setup!r}"]
         lines.append(f"ranks = launch({', '.join(arguments)})")
         if ranks._steps:

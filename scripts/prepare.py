@@ -11,10 +11,10 @@ import psutil
 
 import nbkit
 from nbkit.config.cache import cache_root, cached_folder
+from nbkit.errors import format_bytes
 from nbkit.models.presets import SHAPES
 from nbkit.models.tiny_models import TINY
-from nbkit.runtime import pins, placement
-from nbkit.views.style import format_bytes
+from nbkit.runtime import pins, resources
 from notebooks import NOTEBOOKS
 
 
@@ -45,7 +45,7 @@ def check_machine() -> None:
         if not ranks.verify(steps=1).ok.all():
             raise SystemExit("Training on this machine does not match one plain process.")
         used = sum(process.memory_full_info().pss for process in psutil.Process().children(recursive=True))
-    cores, free = placement.usable_cores(), format_bytes(placement.free_memory())
+    cores, free = resources.usable_cores(), format_bytes(resources.free_memory())
     print(f"{cores} cores and {free} are free; these ranks and their parent took {format_bytes(used)}.")
     print(f"docs/workshop.md has what each notebook needs. Attendees set NBKIT_CACHE={cache_root()}")
 

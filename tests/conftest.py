@@ -6,18 +6,11 @@ import pytest
 from hypothesis import settings
 
 import nbkit
-from nbkit.runtime.placement import visible_gpus
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 os.environ.setdefault("NBKIT_DEVICE", "cpu")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
-
-
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.get_closest_marker("gpu") and not visible_gpus():
-            item.add_marker(pytest.mark.skip(reason="torch sees no GPU"))
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""nbkit's end on another machine, which ssh or srun starts: `probe` describes it, and `serve` runs a warm parent.
+"""Run on another machine, under ssh or srun: `probe` describes the machine, and `serve` runs a fork server there.
 
 Messages are marked lines of JSON on stdin and stdout, since a login shell may print there too.
 """
@@ -20,7 +20,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import SetupError
-from ..runtime import forkserver, pins, placement
+from ..runtime import forkserver, gpus, pins, resources
+from ..runtime.rank.namespace import PACKAGE_FOLDER
 
 MARK = b"nbkit>"
 BEAT = 1.0
@@ -38,8 +39,8 @@ def decode(line: bytes) -> list | None:
 
 @functools.cache
 def versions() -> dict[str, str]:
-    """What has to agree, because code and values travel as pickles. The build of torch (`+cpu`) may differ."""
-    source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+    """Return the releases that have to agree, because code and values travel as pickles. A `+cpu` is ignored."""
+    source = b"".join(path.read_bytes() for path in sorted(PACKAGE_FOLDER.rglob("*.py")))
     found = {"Python": "{}.{}".format(*sys.version_info), "nbkit's source": f"{zlib.crc32(source):08x}"}
     for name in _LIBRARIES:
         found[name] = next((d.version for d in importlib.metadata.distributions(name=name)), "missing").split("+")[0]
@@ -47,27 +48,32 @@ def versions() -> dict[str, str]:
 
 
 def address_towards(peer: str) -> str:
-    """This machine's address on its route to `peer`. Nothing is sent."""
+    """Return this machine's address on its route to `peer`. Nothing is sent."""
     with socket.socket(socket.AF_INET6 if ":" in peer else socket.AF_INET, socket.SOCK_DGRAM) as route:
         route.connect((peer, 9))
         return route.getsockname()[0]
 
 
 def probe() -> None:
+    """Print this machine's releases, GPUs, CPUs and address, and the address of the kernel's machine."""
     if caller := os.environ.get("SLURM_LAUNCH_NODE_IPADDR"):
         address, cpus = address_towards(caller), int(os.environ.get("SLURM_CPUS_ON_NODE", 1))
     else:
-        (caller, _, address, _), cpus = os.environ["SSH_CONNECTION"].split(), 1
-    sys.stdout.buffer.write(encode(versions(), placement.visible_gpus(), cpus, address, caller))
+        caller, _, address, _ = os.environ["SSH_CONNECTION"].split()
+        cpus = 1
+    sys.stdout.buffer.write(encode(versions(), gpus.visible_gpus(), cpus, address, caller))
 
 
-class _Line:
-    """The link to the relay. When it closes or falls silent, the main thread gets a SIGTERM."""
+class _Link:
+    """The link to the gateway. When it closes or falls silent, the main thread gets a SIGTERM."""
 
     def __init__(self) -> None:
         self._out, self._lock, self._heard = os.dup(1), threading.Lock(), time.monotonic()
         os.dup2(2, 1)
-        self.start = (decode(sys.stdin.buffer.readline()) or sys.exit())[0]
+        first = decode(sys.stdin.buffer.readline())
+        if not first:
+            sys.exit()
+        self.start = first[0]
         self.orders: Any = None
         for work in (self._listen, self._beat):
             threading.Thread(target=self._end_after, args=[work], daemon=True).start()
@@ -86,8 +92,8 @@ class _Line:
     def _listen(self) -> None:
         for order, ident, detail in filter(None, map(decode, sys.stdin.buffer)):
             self._heard = time.monotonic()
-            if order == "look":
-                self.send("seen", ident, placement.look(*detail))
+            if order == "status":
+                self.send("status", ident, resources.host_status(*detail))
             elif order != "beat":
                 self.orders.send((order, ident, detail))
 
@@ -120,9 +126,10 @@ def _keep_only_chosen_gpus() -> None:
 
 
 def serve() -> None:
+    """Run a fork server, and pass on its reports until the link to the gateway ends."""
     forkserver.exit_on_sigterm()
-    line = _Line()
-    start, guard = line.start, None
+    link = _Link()
+    start, supervisor = link.start, None
     home = Path(tempfile.mkdtemp(prefix="nbkit-"))
     try:
         _check_route(start["connection"])
@@ -130,16 +137,18 @@ def serve() -> None:
         _keep_only_chosen_gpus()
         (home / "security").mkdir()
         (home / "security" / "ipcontroller-engine.json").write_text(json.dumps(start["connection"]))
-        role = ["nbkit.runtime.forkserver", "host", start["preload"]]
-        guard, line.orders = forkserver.start_guard(role, home, dict(os.environ), pins.overlay(start["pins"]), 2)
+        arguments, overlay = ["host", start["preload"]], pins.overlay(start["pins"])
+        supervisor, link.orders = forkserver.start_supervisor(
+            forkserver.__name__, arguments, home, dict(os.environ), overlay, sys.stderr.fileno()
+        )
         while True:
-            line.send(*line.orders.recv())
+            link.send(*link.orders.recv())
     except SetupError as error:
         print(error, flush=True)
     except (EOFError, OSError):
-        print("Its warm parent has ended.", flush=True)
+        print("Its fork server has ended.", flush=True)
     finally:
-        forkserver.end_session(guard.pid if guard else -1, home)
+        forkserver.end_session(supervisor.pid if supervisor else -1, home)
         for tunnel in start["tunnels"]:
             Path(tunnel).unlink(missing_ok=True)
         os._exit(0)  # a thread still reads stdin

@@ -1,5 +1,6 @@
-"""A Slurm job that holds nodes. Each command on a node is a step of it, so it outlasts any ranks."""
+"""Submit and watch a Slurm job that holds nodes. Each command is a step of it, so the job outlasts any ranks."""
 
+import math
 import os
 import re
 import shutil
@@ -18,7 +19,7 @@ _STEP = ("--nodes=1", "--ntasks=1", "--overlap", "--whole", "--cpu-bind=none", "
 
 
 def environ() -> dict[str, str]:
-    """The kernel's environment, less what Slurm's commands would take over from a job that the kernel runs in."""
+    """Return the kernel's environment, without what Slurm's commands would inherit from the kernel's job."""
     kept = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
     return {k: v for k, v in os.environ.items() if k in kept or not k.startswith(("SLURM_", "CUDA_VISIBLE_DEVICES"))}
 
@@ -32,15 +33,17 @@ def _names(nodes: str) -> list[str]:
 
 
 def _tasks(options: list[str], ranks: int) -> list[str]:
-    """A task for each rank, so that each has a CPU; unless the options count tasks themselves."""
+    """Return the option for one task a rank, so that each has a CPU; none if the options count tasks themselves."""
     if any(option.startswith("--ntasks") for option in options):
         return []
-    nodes = next((int(option[8:]) for option in options if re.fullmatch(r"--nodes=[1-9]\d*", option)), None)
-    return [f"--ntasks-per-node={-(-ranks // nodes)}" if nodes else f"--ntasks={ranks}"]
+    nodes = next(
+        (int(option.removeprefix("--nodes=")) for option in options if re.fullmatch(r"--nodes=[1-9]\d*", option)), None
+    )
+    return [f"--ntasks-per-node={math.ceil(ranks / nodes)}" if nodes else f"--ntasks={ranks}"]
 
 
 def _check_gpus_can_be_shared() -> None:
-    """Refuse a Slurm whose --overlap shares only CPUs: our steps would wait for the GPUs of the kernel's step."""
+    """Refuse a Slurm whose --overlap shares only CPUs: nbkit's steps would wait for the GPUs of the kernel's step."""
     release = re.search(r"(\d+)\.(\d+)", _run("srun", "--version").stdout)
     if release and (int(release[1]), int(release[2])) < (22, 5):
         raise SetupError(
@@ -60,13 +63,13 @@ class Job:
         self.id = "" if self.own else os.environ["SLURM_JOB_ID"]
         self._options = [*_DEFAULTS, *_tasks(options, ranks), *options]
         self.gpus: dict[str, int] = {}
-        self._keeper: subprocess.Popen[str] | None = None
+        self._reaper: subprocess.Popen[str] | None = None
 
     def _submit(self) -> None:
         self.cancel()
         options = [*self._options, "--parsable", "--wrap=sleep infinity"]
         with tempfile.TemporaryFile("w+", errors="replace") as log:
-            self._keeper = subprocess.Popen(
+            self._reaper = subprocess.Popen(
                 [sys.executable, "-P", slurm_reaper.__file__, str(os.getpid()), *options],
                 env=environ(),
                 stdin=subprocess.DEVNULL,
@@ -75,14 +78,14 @@ class Job:
                 text=True,
                 start_new_session=True,
             )
-            with self._keeper.stdout as answer:  # type: ignore[union-attr]
+            with self._reaper.stdout as answer:  # type: ignore[union-attr]
                 self.id = answer.readline().strip()
             log.seek(0)
             if not self.id:
                 raise SetupError(f"Slurm rejected the job ({' '.join(self._options)}):\n{log.read().strip()}")
 
     def _status(self) -> list[str]:
-        """Its state, its nodes, and the reason for that state."""
+        """Return the job's state, its nodes, and the reason for that state."""
         squeue = _run("squeue", "--noheader", "--states=all", f"--jobs={self.id}", "--format=%T|%N|%r")
         if squeue.stdout.strip():
             return squeue.stdout.splitlines()[0].split("|", 2)
@@ -90,10 +93,10 @@ class Job:
         return ["ENDED" if forgotten else "UNKNOWN", "", squeue.stderr.strip()]
 
     def nodes(self) -> list[str]:
-        """The job's nodes, once it runs. A job of our own is submitted, or submitted again if it has ended."""
+        """Wait until the job runs, and return its nodes. nbkit's own job is submitted if it does not run."""
         start = time.monotonic()
         try:
-            if self.own and (not self.id or self.fate()):
+            if self.own and (not self.id or self.end_reason()):
                 self._submit()
             with StatusLine() as line:
                 while (status := self._status())[0] in _WAITING:
@@ -104,7 +107,7 @@ class Job:
             self.cancel()
             raise
         if status[0] != "RUNNING":
-            raise SetupError(self.fate())
+            raise SetupError(self.end_reason())
         details = _run("scontrol", "show", "job", "--details", self.id).stdout
         self.gpus = {
             node: sum(map(int, re.findall(r"\bgpu:(?:[^:,(]+:)?(\d+)\(", resources)))
@@ -113,23 +116,25 @@ class Job:
         }
         return _names(status[1])
 
-    def fate(self) -> str:
-        """A sentence on why the job no longer runs; empty if it does."""
+    def end_reason(self) -> str:
+        """Return a sentence on why the job no longer runs; empty if it does."""
         state, _, reason = self._status()
         if state == "TIMEOUT" or reason == "TimeLimit":
             return f"Slurm job {self.id} has reached its time limit."
+        if state in ("RUNNING", *_WAITING):
+            return ""
         how = "" if state in ("COMPLETING", "ENDED") else f" ({state})"
-        return "" if state in ("RUNNING", *_WAITING) else f"Slurm job {self.id} has ended{how}."
+        return f"Slurm job {self.id} has ended{how}."
 
     def step(self, node: str) -> list[str]:
-        """The start of a command that runs on one node, with all that the job has there."""
-        # Or the step takes over the job's --gpus-per-task, and gets too few; or its --gpus, and is refused.
+        """Return the start of a command that runs on one node, with all that the job has there."""
+        # Without --gpus, the step inherits the job's --gpus-per-task and gets too few, or its --gpus and is refused.
         gpus = [f"--gpus={count}"] if (count := self.gpus.get(node)) else []
         return ["srun", f"--jobid={self.id}", f"--nodelist={node}", "--job-name=nbkit", *_STEP, *gpus]
 
     def cancel(self) -> None:
-        """Give back a job of our own."""
-        if self._keeper:
-            self._keeper.terminate()
-            self._keeper.wait()
-            self._keeper, self.id = None, ""
+        """Give back the job, if nbkit has submitted it."""
+        if self._reaper:
+            self._reaper.terminate()
+            self._reaper.wait()
+            self._reaper, self.id = None, ""

@@ -7,7 +7,7 @@ import sys
 
 
 def keep(owner: int, options: list[str]) -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # or one during sbatch would leave the job behind
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # one during sbatch would leave the job behind
     sbatch = subprocess.run(["sbatch", *options], stdout=subprocess.PIPE, text=True)
     if sbatch.returncode:
         return

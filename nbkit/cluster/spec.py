@@ -1,4 +1,4 @@
-"""`SSH` and `Slurm`: validated descriptions of where ranks run, and DeepSpeed's hostfile."""
+"""Validate `SSH` and `Slurm`, which say where ranks run, and read DeepSpeed's hostfile."""
 
 import os
 import re
@@ -13,7 +13,7 @@ _HOST = re.compile(r"(\w[\w.-]*@)?[\w:][\w.:-]*", re.ASCII)  # nothing that ssh 
 _NOT_ONE_JOB = ("array", "clusters", "parsable", "test-only", "wait", "wrap")
 
 
-class Machines:
+class _Spec:
     """What `SSH` and `Slurm` share."""
 
     def __init__(self, arguments: list[str], python: Any, directory: Any) -> None:
@@ -21,14 +21,15 @@ class Machines:
         for name, path in paths.items():
             if not isinstance(path, str | os.PathLike) or not re.fullmatch(r"[^-\0][^\0]*", os.fspath(path)):
                 raise SetupError(f"{name}={path!r} is not valid: it should be a path on the hosts.")
-        self.python, self.directory = (path and os.fspath(path) for path in (python, directory))
+        self.python = None if python is None else os.fspath(python)
+        self.directory = None if directory is None else os.fspath(directory)
         self._arguments = [*arguments, *(f"{name}={os.fspath(path)!r}" for name, path in paths.items())]
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(self._arguments)})"
 
 
-class SSH(Machines):
+class SSH(_Spec):
     """Hosts that `ssh` reaches without a prompt: a list of names, or the path of DeepSpeed's hostfile.
 
     `python` and `directory` are the interpreter and the working directory there, if they are not the kernel's paths.
@@ -58,7 +59,7 @@ class SSH(Machines):
         super().__init__([repr(hosts)], python, directory)
 
 
-class Slurm(Machines):
+class Slurm(_Spec):
     """A Slurm job with these `sbatch` options; with none, the job that the kernel runs in, if it runs in one.
 
     `gpus_per_node=8` stands for `--gpus-per-node=8`, and `exclusive=True` for `--exclusive`. `python` and
@@ -81,7 +82,7 @@ class Slurm(Machines):
 
 
 def as_cluster(cluster: Any) -> SSH | Slurm:
-    """What `launch`'s `cluster` stands for."""
+    """Return what `launch`'s `cluster` stands for."""
     if isinstance(cluster, SSH | Slurm):
         return cluster
     return Slurm() if isinstance(cluster, str) and cluster.strip().lower() == "slurm" else SSH(cluster)
@@ -95,7 +96,7 @@ def _hostfile(path: str) -> Iterator[tuple[str, int]]:
             raise ValueError(f"it is over {SIZE_LIMIT:,} characters")
     except (OSError, ValueError) as error:
         reason = "it is not UTF-8" if isinstance(error, UnicodeError) else getattr(error, "strerror", error)
-        hint = f" For one host of that name, write [{path[:200]!r}]." * isinstance(error, FileNotFoundError)
+        hint = f" For one host of that name, write [{path[:200]!r}]." if isinstance(error, FileNotFoundError) else ""
         raise SetupError(f"The hostfile {path[:200]} cannot be read: {reason}.{hint}") from None
     for number, line in enumerate(text.split("\n"), 1):
         if entry := line.partition("#")[0].strip():

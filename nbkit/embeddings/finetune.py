@@ -19,10 +19,11 @@ from trl.models.utils import unwrap_model_for_generation
 
 from ..config.setup import Lora
 from ..engines.deepspeed import workarounds
+from ..engines.deepspeed.build import quiet
 from ..errors import SetupError
-from ..models.build import DTYPES, add_lora, quiet
-from ..runtime.pickling import NAMESPACE
-from ..table import rows as partitions
+from ..models.build import DTYPES, add_lora
+from ..runtime.rank.namespace import NAMESPACE
+from ..table import rows as table_rows
 from .chat_format import sft_arguments, tokenizer_for
 from .data import Chat
 from .evaluate import HeldOut
@@ -183,7 +184,7 @@ def run(job: Job) -> dict[str, Any]:
         measure = _Measure(job, trainer, held_out)
         trainer.add_callback(measure)
         trainer.train()
-        rows = partitions.rows(*partitions.unwrap(trainer))
+        rows = table_rows.rows(*table_rows.unwrap(trainer))
 
         show(f"{job.title}: generating")
         # After an evaluation, DeepSpeed 0.16 leaves prefetched parameters in flight, and then fails to gather them.

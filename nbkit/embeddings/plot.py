@@ -12,9 +12,8 @@ from matplotlib import font_manager
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter, PercentFormatter
 
-from ..errors import SetupError, suggest
+from ..errors import SetupError, format_bytes, suggest
 from ..views.figure import Picture, plain
-from ..views.style import format_bytes
 
 _BUILT_IN = {
     "frozen": ("#D55E00", "o"),

@@ -10,19 +10,28 @@ import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import filelock
 import pandas as pd
 
 from ..config.setup import Amount, Count, Index, Lora, Setup, validated
 from ..errors import SetupError, suggest
-from ..preflight import Request, ask, throw_away
-from ..runtime import placement as devices
-from . import data as chats
+from ..preflight import preflight
+from ..runtime.placement import Placement, choose
+from ..runtime.remote import RankModule
+from ..start import helper_rank, start
+from .data import Chat, split
 from .records import ChatFormat, Job
 from .results import Results, Store, collect, digest
 from .training import for_the_trainer
+
+if TYPE_CHECKING:
+    from . import chat_format, finetune, max_probability
+else:
+    chat_format = RankModule("nbkit.embeddings.chat_format")
+    finetune = RankModule("nbkit.embeddings.finetune")
+    max_probability = RankModule("nbkit.embeddings.max_probability")
 
 ARMS: Mapping[str, None] = MappingProxyType(
     dict.fromkeys(["frozen", "modules_to_save", "trainable_tokens", "known_end_token"])
@@ -60,8 +69,8 @@ def untrained_tokens(model: str | os.PathLike | Setup) -> pd.DataFrame:
     >>> nbkit.embeddings.untrained_tokens("HuggingFaceTB/SmolLM2-135M")
     """
     setup = _pretrained(model)
-    with throw_away() as group:
-        rows = ask(group, "ceiling:untrained_tokens", setup)[0]
+    with helper_rank() as helper:
+        rows = helper.call(max_probability.untrained_tokens, setup)[0]
     return pd.DataFrame(rows, columns=["token", "id", "ceiling", "twins"])
 
 
@@ -140,7 +149,7 @@ def _frozen_tokens(arms: Mapping[str, tuple], chat: ChatFormat) -> list[str]:
     ]
 
 
-def _fingerprint(conversations: list[chats.Chat], extras: Sequence[str]) -> str:
+def _fingerprint(conversations: list[Chat], extras: Sequence[str]) -> str:
     """Return a digest of what the chat template reads of the conversations."""
     read = [chat.keeping(extras) for chat in conversations]
     return digest([[chat.messages, chat.variables] if chat.variables else chat.messages for chat in read])
@@ -184,21 +193,20 @@ def compare(
         )
     for name in _OURS.keys() & sft.keys():
         raise SetupError(f"sft has {name!r}, which the study sets. Use {_OURS[name]} instead.")
-    training, testing = chats.split(data, held_out)
+    training, testing = split(data, held_out)
     base = dataclasses.replace(
         setup.lora or Lora(), modules_to_save=None, trainable_token_indices=None, ensure_weight_tying=False
     )
-    placement = devices.choose(device, validated("world_size", world_size, Count))
-    resolved = Request(setup.replace(lora=base), placement, ()).resolved
-    assert resolved
-    how = for_the_trainer(setup, resolved.config, sft, steps)
+    placement = choose(device, validated("world_size", world_size, Count))
+    spec = preflight(setup.replace(lora=base), placement)
+    how = for_the_trainer(setup, spec.config, sft, steps)
     config, arguments = how.config, how.arguments
     max_length = validated("max_length", sft.get("max_length", _MAX_LENGTH), Count | None)
-    with throw_away() as group:
+    with helper_rank() as helper:
         tokens = _template(chat_template), end_token, known_end_token
-        chat: ChatFormat = ask(group, "chat_format:settle", setup, *tokens, training, testing, max_length)[0]
+        chat = helper.call(chat_format.settle, setup, *tokens, training, testing, max_length)[0]
         if sft:
-            ask(group, "chat_format:check_sft", list(sft))
+            helper.call(chat_format.check_sft, list(sft))
     for sentence in (
         *_overridden(setup, base, arms, seeds),
         *how.left_out,
@@ -208,16 +216,16 @@ def compare(
         warnings.warn(sentence, stacklevel=2)
     if setup.deepspeed is not None:
         ours = ("scheduler", "zero_force_ds_cpu_optimizer", "optimizer")  # `for_the_trainer` has the last word on these
-        adjustments = [sentence for sentence in resolved.adjustments if not sentence.startswith(ours)]
+        adjustments = [sentence for sentence in spec.adjustments if not sentence.startswith(ours)]
         chat = dataclasses.replace(chat, notes=(*chat.notes, *adjustments))
     evaluate_at = sorted({math.ceil(steps * i / evaluations) for i in range(1, evaluations + 1)})
     max_new_tokens = max_new_tokens or 2 * chat.longest_answer + 8
     plans = {}
     for name, (own, lr) in arms.items():
         lora, end = (own, chat.end_token) if own else _built_in(name, base, chat)
-        # A Request refuses adapters that do not fit the model. Token rows are not tried: a run may have to add them.
+        # `preflight` refuses adapters that do not fit the model. Token rows are not tried: a run may have to add them.
         if not lora.trainable_token_indices:
-            Request(setup.replace(lora=lora), placement, ())
+            preflight(setup.replace(lora=lora), placement)
         plans[name] = lora, end, arguments["learning_rate"] if lr is None else lr
 
     settings = {
@@ -267,9 +275,7 @@ def compare(
     return collect(records, settings, folder)
 
 
-def _run_missing(
-    store: Store, template: Job, plans: dict, seeds: list[int], placement: devices.Placement
-) -> list[dict]:
+def _run_missing(store: Store, template: Job, plans: dict, seeds: list[int], placement: Placement) -> list[dict]:
     """Run each arm and seed that the store lacks, and return the records of all."""
     recipes = {arm: {"lora": repr(lora), "lr": lr, "end_token": end} for arm, (lora, end, lr) in plans.items()}
     finished = store.finished(recipes)
@@ -290,11 +296,11 @@ def _run_missing(
             title=f"{arm}, seed {seed} (run {done} of {len(missing)})",
             runs_after=len(missing) - done,
         )
-        started = Request(None, placement, ()).start()
+        started = start(preflight(None, placement))
         try:
-            parts = ask(started.group, "finetune:run", job)
+            parts = started.world.call(finetune.run, job)
         finally:
-            started.group.stop()
+            started.world.stop()
         generations = [row for part in parts for row in part["generations"]]
         versions = started.versions | parts[0]["versions"]
         record = {

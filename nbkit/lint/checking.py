@@ -2,14 +2,21 @@
 
 import os
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from .. import preflight
 from ..config.setup import Count, validated
 from ..engines.deepspeed import accelerate_file, config_file
 from ..errors import Finding, SetupError
+from ..runtime.remote import RankModule
+from ..start import helper_rank
 from . import rules
+
+if TYPE_CHECKING:
+    from ..engines.deepspeed import config_check
+else:
+    config_check = RankModule("nbkit.engines.deepspeed.config_check")
 
 SEVERITIES = ["error", "warning", "note"]
 
@@ -43,9 +50,9 @@ def _findings(source: config_file.Source, world_size: int | None) -> list[Findin
     outer = source.launcher or {}
     if not world_size and isinstance(count := outer.get("num_processes"), int) and count > 0:
         world_size = count
-    with preflight.throw_away() as group:
-        read = preflight.ask(group, "schema:reading", rules.filled(source.config))[0]
-        unknown = preflight.ask(group, "schema:launcher_keys", outer)[0] if outer else []
+    with helper_rank() as helper:
+        read = helper.call(config_check.reading, rules.filled(source.config))[0]
+        unknown = helper.call(config_check.launcher_keys, outer)[0] if outer else []
     values, zero = dict(config_file.leaves(source.config)), read["zero"]
     autos = rules.autos(values, read["harmless"], {f.key: f.message for f in read["findings"] if f.severity != "note"})
     found = [*read["findings"], *autos, *rules.batch_sizes(values, world_size)]

@@ -1,4 +1,4 @@
-"""Check a setup against its model, on a throw-away rank and without loading weights."""
+"""Check a setup against its model, on a helper rank and without loading weights."""
 
 import re
 import warnings
@@ -15,7 +15,7 @@ from ..config.setup import MODELS, Lora, Setup
 from ..engines.deepspeed import releases
 from ..errors import SetupError, first_line, suggest
 from .build import add_lora, has_weights, model_config
-from .info import Facts
+from .info import ModelInfo
 
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _TP_STYLES = {"colwise", "rowwise", "colwise_gather_output", "colwise_rep", "embedding_rowwise"}
@@ -121,7 +121,8 @@ def _block(path: str) -> str:
     return re.sub(r"\.\d+(?=\.|$)", ".*", path.rpartition(".")[0] or path)
 
 
-def survey(setup: Setup) -> Facts:
+def analyze(setup: Setup) -> ModelInfo:
+    """Return the model's sizes, and what LoRA and TP can do with it. Raises SetupError if the setup does not fit."""
     warnings.simplefilter("ignore")  # the ranks will give them
     releases.check_tp(deepspeed.__version__, setup.tp)
     model = skeleton(setup)
@@ -164,7 +165,7 @@ def survey(setup: Setup) -> Facts:
     config = getattr(model, "config", None)
     config = getattr(config, "get_text_config", lambda: config)()
     heads = {"attention": "num_attention_heads", "key-value": "num_key_value_heads"}
-    return Facts(
+    return ModelInfo(
         numel=sum(sizes),
         trainable=trainable,
         largest=max(sizes),

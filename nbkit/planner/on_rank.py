@@ -14,16 +14,15 @@ from ..config.setup import OFFLOAD_KEYS, Setup, offload_device
 from ..engines.deepspeed import config_check
 from ..engines.deepspeed.config import Resolved
 from ..engines.deepspeed.config_file import leaves
+from ..engines.deepspeed.memory import OPTIMIZER_STATES, trainable_bytes
 from ..engines.deepspeed.shards import names_by_parameter
 from ..errors import SetupError, one_of
 from ..models import analyze
 from ..models.build import DTYPES
-from ..models.info import Facts
+from ..models.info import ModelInfo
 from ..table.columns import Row, label
 
 MAX_ROWS = 3_000_000
-_STATES = {"adam": 2, "adamw": 2, "lamb": 2, "lion": 1, "adagrad": 1, "sgd": 0}  # fp32 tensors for each weight
-_MORE_STATES = ("amsgrad", "momentum")
 _NOT_MODELLED = (  # settings that move or resize what the table shows
     *("zero_quantized_nontrainable_weights", "parameter_alignment", "zenflow", "vocab_parallel_"),
     *("master_weights_and_grads", "bf16_optimizer_states", "keep_in_fp32_modules", "expert_parallel.enabled"),
@@ -48,8 +47,10 @@ def _refuse_what_is_not_modelled(config: dict) -> None:
         partial_offload = key.endswith("offload_optimizer.ratio") and value < 1
         if active or smaller_groups or partial_offload:
             raise SetupError(f"plan does not model {key}={value!r}. Delete it from the config, or launch real ranks.")
-    if config["optimizer"]["type"].lower() not in _STATES:
-        raise SetupError(f"plan knows the state of {one_of(_STATES)}, but not of {config['optimizer']['type']}.")
+    if config["optimizer"]["type"].lower() not in OPTIMIZER_STATES:
+        raise SetupError(
+            f"plan knows the state of {one_of(OPTIMIZER_STATES)}, but not of {config['optimizer']['type']}."
+        )
 
 
 def _constructed(module: torch.nn.Module) -> Iterator[torch.nn.Parameter]:
@@ -136,26 +137,6 @@ def _persistent(size: np.ndarray, zero: Any) -> np.ndarray:
     return kept
 
 
-def _bytes(setup: Setup, config: dict, size: np.ndarray, held: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Return (parameter, gradient, optimizer) bytes if it is trainable. `held` is the shard's length with padding."""
-    width, optimizer = DTYPES[setup.dtype].itemsize, config["optimizer"]
-    accumulation = config.get("data_types", {}).get("grad_accum_dtype") or setup.dtype
-    wide = DTYPES[accumulation].itemsize
-    states = _STATES[optimizer["type"].lower()] + sum(bool(optimizer.get("params", {}).get(k)) for k in _MORE_STATES)
-    if setup.dtype != "fp32" or setup.stage in (1, 2) or setup.offload != "none":
-        states += 1  # the fp32 master, which otherwise is the weight itself
-    if setup.offloads("optimizer"):
-        gradients = held * (4 + wide if setup.stage == 3 else 4)
-    elif setup.stage == 1 and (setup.dtype, accumulation) == ("bf16", "fp32"):  # another optimizer class
-        gradients = (width + wide) * size
-    elif setup.stage in (1, 2) and wide <= width:
-        # A rank keeps the whole gradient of a parameter that it has any part of.
-        gradients = np.where(held > 0, wide * size, 0)
-    else:
-        gradients = wide * held
-    return width * (held if setup.stage == 3 else size), gradients, 4 * states * held
-
-
 def _columns(setup: Setup, config: dict, world_size: int) -> Row:
     """Return the whole table as one `Row`, in which a value that differs between rows is an array."""
     weights, ids_given = _weights(setup, config)
@@ -180,7 +161,8 @@ def _columns(setup: Setup, config: dict, world_size: int) -> Row:
         start, numel = _stage1_and_2(size, dp_rank, replicas, order)
         numel, padding = np.where(sharded, numel, size), np.zeros_like(size)
     late_ids = iter(range(ids_given, ids_given + len(weights)))
-    param_bytes, grad_bytes, optimizer_bytes = _bytes(setup, config, size, numel + padding)
+    held = numel + padding
+    param_bytes, grad_bytes, optimizer_bytes = trainable_bytes(setup, config, size, held, np.where(held > 0, size, 0))
     homes = {what: offload_device(config["zero_optimization"], what).replace("none", "cuda") for what in OFFLOAD_KEYS}
     param_device = _objects([homes["parameters"]])
     if homes["parameters"] == "nvme":  # a shard that is too small to be worth a read stays in memory
@@ -227,11 +209,11 @@ def _columns(setup: Setup, config: dict, world_size: int) -> Row:
     )
 
 
-def plan(setup: Setup, world_size: int) -> tuple[Row, Facts, Resolved]:
+def plan(setup: Setup, world_size: int) -> tuple[Row, ModelInfo, Resolved]:
     """Return the table's columns, the model's sizes and the resolved config."""
-    facts = analyze.survey(setup)
-    resolved = Resolved(setup, facts, world_size, on_gpu=True)
+    info = analyze.analyze(setup)
+    resolved = Resolved(setup, info, world_size, on_gpu=True)
     if setup.deepspeed is not None and (ignored := config_check.check_config(resolved.config)):
         print(f"DeepSpeed ignores these keys of the config: {', '.join(ignored)}")
     _refuse_what_is_not_modelled(resolved.config)
-    return _columns(setup, resolved.config, world_size), facts, resolved
+    return _columns(setup, resolved.config, world_size), info, resolved

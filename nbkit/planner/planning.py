@@ -1,15 +1,21 @@
 """Compute the partition table of a run that is too large for this machine."""
 
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import pandas as pd
 
 from ..config.setup import Count, Setup, validated
 from ..errors import SetupError
-from ..preflight import ask, throw_away
+from ..runtime.remote import RankModule
+from ..start import helper_rank
 from ..table.frame import from_columns
 from ..views.source import Switches
 from ..views.style import PLAN_NOTE
+
+if TYPE_CHECKING:
+    from . import on_rank
+else:
+    on_rank = RankModule("nbkit.planner.on_rank")
 
 
 def plan(setup: Setup, world_size: int) -> pd.DataFrame:
@@ -36,8 +42,8 @@ class Plan:
         """Plan again with these changes to the setup or to `world_size`."""
         size = validated("world_size", changes.pop("world_size", self.world_size), Count)
         setup = self.setup.replace(**changes)
-        with throw_away() as group:
-            columns, self.facts, resolved = ask(group, "plan:plan", setup, size)[0]
+        with helper_rank() as helper:
+            columns, self.info, resolved = helper.call(on_rank.plan, setup, size)[0]
         self.setup, self.config, self.adjustments = setup, resolved.config, resolved.adjustments
         self.world_size = size
         self._table = from_columns(columns)
@@ -56,7 +62,7 @@ class Plan:
             setup=self.setup,
             world_size=self.world_size,
             world_sizes=[2**n for n in range(9)],
-            facts=self.facts,
+            info=self.info,
             can_step=False,
             notes=[PLAN_NOTE],
             config=self.config,

@@ -1,10 +1,10 @@
-"""The processes behind a pool, started as `python -m nbkit.runtime.forkserver`.
+"""Run the processes behind a pool. It is started with `python -m`.
 
-    guard ─┬─ ipyparallel controller
-           └─ warm parent ── ranks and spares
+    supervisor ─┬─ ipyparallel controller
+                └─ fork server ── ranks and spares
 
-All of them share the guard's session, which is how each is found again, whatever else has died. On a
-cluster's host there is no controller: `relay` has it.
+All of them share the supervisor's session, so each can be found again, whatever else has died. A cluster's host has
+no controller: the gateway runs it.
 """
 
 import contextlib
@@ -21,38 +21,42 @@ import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 import psutil
 
 from .rank import streams
+from .rank.namespace import PACKAGE_FOLDER
 
-HEARTBEAT_MS = 100  # an engine registers at its first beat, so this bounds how soon a fresh one is ready
+HEARTBEAT_MS = 100  # a process registers at its first beat, so this bounds how soon a fresh one is ready
 
 
-def start_guard(
-    role: list[str], home: Path, environ: dict[str, str], overlay: list[str], log: Any
+def start_supervisor(
+    module: str, arguments: list[str], home: Path, environ: dict[str, str], overlay: Sequence[str], log: IO[bytes] | int
 ) -> tuple[subprocess.Popen, Connection]:
-    """Run a module and its last arguments, as the leader of a new session. Returns it, and the pipe for its orders."""
+    """Run a module as the leader of a new session. Returns its process, and the pipe for its orders."""
     orders, theirs = multiprocessing.Pipe()
-    path = [*overlay, str(Path(__file__).parents[2]), *filter(None, [environ.get("PYTHONPATH")])]
+    path = [*overlay, str(PACKAGE_FOLDER.parent)]
+    if environ.get("PYTHONPATH"):
+        path.append(environ["PYTHONPATH"])
     with theirs:
-        return subprocess.Popen(
-            [sys.executable, "-P", "-m", role[0], *map(str, [home, os.getpid(), theirs.fileno(), *role[1:]])],
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", module, str(home), str(os.getpid()), str(theirs.fileno()), *arguments],
             env={**environ, "PYTHONPATH": os.pathsep.join(path), "IPYTHONDIR": str(home)},
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
             pass_fds=[theirs.fileno()],
             start_new_session=True,
-        ), orders
+        )
+    return process, orders
 
 
 def exit_on_sigterm() -> None:
-    """Once, so that a second signal does not cut the cleaning up short."""
+    """Exit at the first SIGTERM and ignore later ones, so that the clean-up finishes."""
 
     def leave(*_: object) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -62,8 +66,8 @@ def exit_on_sigterm() -> None:
 
 
 def end_session(session: int, home: Path) -> None:
-    """Kill every other process of a guard's session and remove its folder."""
-    while True:  # again, because one of them may have forked meanwhile
+    """Kill every other process of a supervisor's session and remove its folder."""
+    while True:  # repeat, because a process may fork before it is killed
         found = False
         for pid in psutil.pids():
             with contextlib.suppress(ProcessLookupError, PermissionError, psutil.Error):
@@ -77,6 +81,7 @@ def end_session(session: int, home: Path) -> None:
 
 
 def fork(body: Callable[[], object]) -> int:
+    """Run `body` in a child process, and return that process's id."""
     if pid := os.fork():
         return pid
     try:
@@ -87,10 +92,10 @@ def fork(body: Callable[[], object]) -> int:
 
 
 def controller(home: Path, address: str = "127.0.0.1", period: int = HEARTBEAT_MS) -> None:
-    """Engines connect at `address`; the kernel always on loopback."""
+    """Run ipyparallel's controller. Ranks connect at `address`, and the kernel always on loopback."""
     from ipyparallel.controller.app import IPController
 
-    logging.disable(logging.ERROR)  # whatever --log-level says, it reports each missed beat and each engine's welcome
+    logging.disable(logging.ERROR)  # whatever --log-level says, it reports each missed beat and each new process
     IPController.launch_instance(
         [
             f"--profile-dir={home}",
@@ -114,15 +119,15 @@ def _load(preload: str) -> bool:
     gc.disable()
     streams.install()  # first, so that the libraries' log handlers bind to these streams
     forkable = pkgutil.resolve_name(preload)()
-    importlib.import_module("nbkit.runtime.rank.server")
-    streams.stdout.native.flush()  # or every rank would print what the imports did
-    gc.freeze()  # or a collection in a child touches, and so copies, every page
+    importlib.import_module(".rank.server", __package__)
+    streams.stdout.native.flush()  # otherwise every rank would print again what the imports printed
+    gc.freeze()  # otherwise a garbage collection in a child touches, and so copies, every page
     gc.enable()
     return forkable
 
 
-def _remains(home: Path, ident: int) -> str:
-    """Remove an ended engine's files. Returns the last of its output."""
+def _collect_log(home: Path, ident: int) -> str:
+    """Remove the files of a process that has ended. Returns the last of its output."""
     output = ""
     with contextlib.suppress(OSError), open(home / f"{ident}.out", "rb+") as log:
         output = streams.read_native(log)
@@ -132,13 +137,13 @@ def _remains(home: Path, ident: int) -> str:
     return "\n".join([*before.splitlines()[-15:], *(fatal + stack).splitlines()[:8]])[-3000:]
 
 
-def _parent(home: Path, fd: int, preload: str, warm: bool) -> None:
-    """Fork an engine for each order, and report each exit."""
+def _fork_server(home: Path, fd: int, preload: str, warm: bool) -> None:
+    """Fork a process for each order, and report each exit. If `warm`, do the imports first, for all of them."""
     if warm and not _load(preload):  # CUDA does not survive a fork: start over, and let each rank do its own imports
         os.execv(sys.executable, [*sys.orig_argv, "cold"])
     orders = Connection(fd)
 
-    def engine() -> None:
+    def child() -> None:
         orders.close()
         os.setpgid(0, 0)  # what a rank starts ends with it
         log = os.open(home / f"{ident}.out", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
@@ -147,7 +152,9 @@ def _parent(home: Path, fd: int, preload: str, warm: bool) -> None:
         faulthandler.enable(log, all_threads=False)
         if not warm:
             _load(preload)
-        pkgutil.resolve_name("nbkit.runtime.rank.server:start")(home, ident)
+        from .rank import server
+
+        server.start(home, ident)
 
     children: dict[int, int] = {}
     orders.send(("ready", 0, warm))
@@ -156,7 +163,7 @@ def _parent(home: Path, fd: int, preload: str, warm: bool) -> None:
             order, ident, number = orders.recv()
             if order == "fork":
                 try:
-                    children[ident] = fork(engine)
+                    children[ident] = fork(child)
                 except OSError as error:  # no memory or no process left; the ranks that run must outlast that
                     orders.send(("exit", ident, (1, f"The machine refuses a new process: {error}")))
             elif ident in children:  # not reaped yet, so the pid is still its own
@@ -167,12 +174,12 @@ def _parent(home: Path, fd: int, preload: str, warm: bool) -> None:
                     os.killpg(pid, signal.SIGKILL)
                 del children[ident]
                 code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-                orders.send(("exit", ident, (code, _remains(home, ident))))
+                orders.send(("exit", ident, (code, _collect_log(home, ident))))
 
 
-def guard(home: Path, owner: int, fd: int, preload: str, with_controller: bool) -> None:
-    """End the whole session as soon as the owner, the controller or the warm parent ends."""
-    fork(lambda: _parent(home, fd, preload, warm=True))
+def supervise(home: Path, owner: int, fd: int, preload: str, with_controller: bool) -> None:
+    """End the whole session as soon as the owner, the controller or the fork server ends."""
+    fork(lambda: _fork_server(home, fd, preload, warm=True))
     os.close(fd)
     if with_controller:
         fork(lambda: controller(home))
@@ -186,9 +193,9 @@ def guard(home: Path, owner: int, fd: int, preload: str, with_controller: bool) 
 
 def main(home: str, owner: str, fd: str, where: str, preload: str, cold: str = "") -> None:
     if cold:
-        _parent(Path(home), int(fd), preload, warm=False)
+        _fork_server(Path(home), int(fd), preload, warm=False)
     else:
-        guard(Path(home), int(owner), int(fd), preload, with_controller=where == "local")
+        supervise(Path(home), int(owner), int(fd), preload, with_controller=where == "local")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The records that a rank sends to the kernel."""
+"""Define the records that travel between the kernel and a rank."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -59,6 +59,7 @@ class Failure:
     kind: str  # the exception's class
     message: str
     traceback: str  # without the last line
+    is_refusal: bool = False  # a SetupError from nbkit's own code, whose traceback would not help the user
 
     @property
     def reason(self) -> str:
@@ -76,8 +77,29 @@ class Reply:
 
 
 @dataclass(frozen=True)
+class JoinOrder:
+    """The surroundings in which a process becomes a rank."""
+
+    environ: dict[str, str]
+    directory: str
+    path: list[str]  # for sys.path
+    backend: str
+    gpu: int | None
+
+
+@dataclass(frozen=True)
 class Joined:
     """A rank that has joined its process group."""
 
     pid: int
     unrecorded: list[str]  # the back ends whose flight recorder cannot be read
+
+
+class GpuMemory(NamedTuple):
+    """A rank's GPU. `allocated` and `peak` are the rank's own bytes, and `free` is what all processes leave."""
+
+    name: str
+    total: int
+    free: int
+    allocated: int
+    peak: int

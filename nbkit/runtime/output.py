@@ -14,12 +14,16 @@ HOLD = 1.5  # seconds that a line waits for the other ranks to print it too
 LOOKAHEAD = 50
 
 
+def may_print() -> bool:
+    """Return whether this thread owns the running cell. What a widget's thread prints would land in any cell."""
+    return threading.current_thread() is threading.main_thread()
+
+
 class StatusLine:
     """One line that is overwritten in place, and gone at the end. Quick work never shows it."""
 
     def __init__(self, delay: float = 1.0) -> None:
-        # What a widget's thread prints would land in whichever cell runs.
-        self._from = time.monotonic() + delay if threading.current_thread() is threading.main_thread() else math.inf
+        self._from = time.monotonic() + delay if may_print() else math.inf
         self._shown = ""
 
     def show(self, text: str) -> None:
@@ -49,7 +53,7 @@ class Console(StatusLine):
         self._unfinished: dict[tuple[int, str], str] = {}
 
     def receive(self, rank: int, message: dict) -> None:
-        """Called on the client's thread; printing is left to the thread that owns the cell."""
+        """Queue a message from a rank. This runs on the client's thread, so `update` does the printing."""
         self._inbox.append((rank, message))
 
     def _take_in(self) -> None:
@@ -66,7 +70,7 @@ class Console(StatusLine):
                 self._items[rank].append(_Item((content["data"], content["metadata"]), now))
 
     def update(self, running: Collection[int], status: str = "") -> None:
-        """Print what is settled. `running` are the ranks that may print more."""
+        """Print the lines that need not wait for other ranks. `running` are the ranks that may print more."""
         self._take_in()
         while waiting := [rank for rank, items in enumerate(self._items) if items]:
             # A line that another rank has further down goes later, so that it can be shown once for both.
@@ -78,23 +82,27 @@ class Console(StatusLine):
             for rank in alike:
                 self._items[rank].popleft()
             self._emit(f"[{name_ranks(alike)}]", item.content)
-        bars = [
-            f"[rank {rank}] {bar}"
-            for (rank, _), text in sorted(self._unfinished.items())
-            if (bar := _overwritten(text).strip())
-        ]
-        self.show(status or (bars[0][:200] if bars else ""))
+        self.show(status or self._progress_bar())
+
+    def _progress_bar(self) -> str:
+        """Return the first unfinished line, such as tqdm's."""
+        for (rank, _), text in sorted(self._unfinished.items()):
+            if bar := _overwritten(text).strip():
+                return f"[rank {rank}] {bar}"[:200]
+        return ""
 
     def _comes_later(self, rank: int) -> bool:
+        """Return whether another rank has this rank's next line further down in its queue."""
         content = self._items[rank][0].content
         others = [items for items in self._items if items and items[0].content != content]
         return any(items[i].content == content for items in others for i in range(min(len(items), LOOKAHEAD)))
 
     def _emit(self, label: str, content: Any) -> None:
         self.show("")
+        ipython = sys.modules.get("IPython")
         if isinstance(content, str):
             print(label, content)
-        elif (ipython := sys.modules.get("IPython")) and ipython.get_ipython():
+        elif ipython and ipython.get_ipython():
             print(label, flush=True)
             ipython.display.publish_display_data(*content)
         else:
@@ -111,5 +119,5 @@ class Console(StatusLine):
 
 
 def _overwritten(line: str) -> str:
-    """What a terminal would leave of a line with carriage returns in it."""
+    """Return what a terminal would leave of a line with carriage returns in it."""
     return line.rstrip("\r").rpartition("\r")[2]

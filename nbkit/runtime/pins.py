@@ -1,4 +1,4 @@
-"""Older releases for some ranks: each installed once into the cache, and put first on those ranks' path."""
+"""Install older releases into the cache, to go first on some ranks' path."""
 
 import contextlib
 import functools
@@ -12,6 +12,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from ..config.cache import cached_folder
@@ -22,31 +23,35 @@ _PIN = re.compile(r"\s*([A-Za-z0-9][\w.-]*)\s*==\s*([\w.+!]+)\s*", re.ASCII)
 _NO_NETWORK = re.compile(r"NewConnectionError|ConnectTimeout|ProxyError|NameResolution|connection broken")
 
 
+def _parse_one(pin: object) -> tuple[str, Version]:
+    match = _PIN.fullmatch(str(pin))
+    with contextlib.suppress(InvalidVersion):
+        if match:
+            return canonicalize_name(match[1]), Version(match[2])
+    raise SetupError(f'The pin {pin!r} does not name one release. Write it as "deepspeed==0.14.2".')
+
+
 def parse(pins: str | Sequence[str] | None) -> tuple[str, ...]:
-    """Each pin as `name==version`. Nothing else reaches pip: no option, path, URL or range."""
+    """Return each pin as `name==version`. Nothing else reaches pip: no option, path, URL or range."""
     if not isinstance(pins, str | list | tuple | None):
         raise SetupError(f'pins={pins!r} is not valid: it should be a list, such as ["deepspeed==0.14.2"].')
+    if isinstance(pins, str):
+        pins = [pins]
     versions: dict[str, Version] = {}
-    for pin in [pins] if isinstance(pins, str) else pins or ():
-        try:
-            if not (match := _PIN.fullmatch(str(pin))):
-                raise InvalidVersion
-            name, version = re.sub(r"[-_.]+", "-", match[1]).lower(), Version(match[2])
-        except InvalidVersion:
-            raise SetupError(f'The pin {pin!r} does not name one release. Write it as "deepspeed==0.14.2".') from None
+    for name, version in map(_parse_one, pins or ()):
         if versions.setdefault(name, version) != version:
             raise SetupError(f"{name} is pinned to both {versions[name]} and {version}. Keep one.")
     return tuple(f"{name}=={version}" for name, version in sorted(versions.items()))
 
 
 def overlay(pins: Sequence[str]) -> list[str]:
-    """The folders that hold these releases."""
+    """Return the folders that hold these releases, after installing those that the cache lacks."""
     root = f"releases/{sys.implementation.cache_tag}"
     return [str(cached_folder(f"{root}/{pin.replace('==', '-')}", functools.partial(_install, pin))) for pin in pins]
 
 
 def _install(pin: str, folder: Path) -> None:
-    # No dependencies: the release has to run beside today's torch. No isolation: DeepSpeed's setup.py imports it.
+    # No dependencies: the release has to run beside the installed torch. No isolation: DeepSpeed's setup.py imports it.
     options = ["--no-deps", "--no-build-isolation", "--no-input", "--retries=1", "--disable-pip-version-check"]
     command = [sys.executable, "-P", "-m", "pip", "install", *options, f"--target={folder}", "--", pin]
     environ = {**os.environ, "DS_ACCELERATOR": "cpu", "DS_BUILD_OPS": "0"}
@@ -76,4 +81,4 @@ def _explain(pin: str, output: str) -> str:
     if known:
         return f"pip finds no release {pin}. The releases that it finds are: {known[1]}."
     last_lines = "\n".join(output.strip().splitlines()[-15:])
-    return f"{pin} does not install beside today's torch and Python. Try a later release. pip ended with:\n{last_lines}"
+    return f"{pin} does not install beside this torch and Python. Try a later release. pip ended with:\n{last_lines}"

@@ -1,4 +1,4 @@
-"""Requests to engines, through ipyparallel. The only place that uses its client's private attributes."""
+"""Send requests to ranks through ipyparallel. Only this file uses the private attributes of its client."""
 
 import json
 import pickle
@@ -12,28 +12,34 @@ import ipyparallel
 from traitlets.log import get_logger
 
 
+def _is_not_about_signing(record: Any) -> bool:
+    # CURVE authenticates every connection, so the warning that messages are not signed as well is wrong here.
+    return "signing is disabled" not in str(record.msg)
+
+
 class Transport(ipyparallel.Client):
+    """A client of the controller. A process is known by its `ident`, which ipyparallel calls its engine id."""
+
     @classmethod
     def connect(cls, home: Path) -> "Transport | None":
-        """None if the controller has not written its connection file yet."""
+        """Return a connected client, or None if the controller has not written its connection file yet."""
         try:
             info = json.loads((home / "security" / "ipcontroller-client.json").read_text())
         except (OSError, ValueError):
             time.sleep(0.02)
             return None
-        # CURVE authenticates every connection, so the warning that messages are not signed as well is wrong here.
         logger: Any = get_logger()
-        logger.addFilter(quiet := lambda record: "signing is disabled" not in str(record.msg))
+        logger.addFilter(_is_not_about_signing)
         try:
             return cls(info, profile_dir=str(home), timeout=60)
         finally:
-            logger.removeFilter(quiet)
+            logger.removeFilter(_is_not_about_signing)
 
     def __bool__(self) -> bool:
-        return True  # a Client's length is its number of engines
+        return True  # a Client's length is its number of processes, which may be 0
 
     def activate(self, *args: Any, **kwargs: Any) -> None:
-        """Leave `%px` to the user's own clusters."""
+        """Do nothing, so that `%px` stays with the user's own ipyparallel clusters."""
 
     def registered(self, idents: list[int]) -> bool:
         return set(idents) <= set(self.ids)
@@ -42,7 +48,7 @@ class Transport(ipyparallel.Client):
         return self._engines[ident].encode()
 
     def request(self, ident: int, payload: bytes, limit: float, on_output: Callable[[dict], None]) -> Future:
-        """Have the engine's main thread serve `payload`. The future's `.output` is done once all output is in."""
+        """Have the process's main thread serve `payload`. The future's `.output` is done once all output is in."""
         self.history.clear()
         return self.send_apply_request(
             self._mux_stream,
@@ -52,15 +58,16 @@ class Transport(ipyparallel.Client):
             message_future_hook=lambda future: future.iopub_callbacks.append(on_output),
         )
 
-    def ask_aside(self, ident: int, target: str) -> Future:
-        """Call `module:function` on the engine's control thread. Read the result with `answer`."""
-        return self._send(self._control_stream, "nbkit_request", {"target": target}, ident=self._address(ident))
+    def call_on_control_thread(self, ident: int, function: Callable[[], object]) -> Future:
+        """Call `function` beside the main thread, which may be blocked. Read the result with `answer`."""
+        payload = [pickle.dumps(function)]
+        return self._send(self._control_stream, "nbkit_request", {}, ident=self._address(ident), buffers=payload)
 
     @staticmethod
     def answer(future: Future) -> Any:
         return pickle.loads(future.result()["buffers"][0])
 
     def forget(self, ident: int) -> None:
-        """Or the hub lists a killed engine until its heartbeats run out."""
+        """Unregister a killed process now. Otherwise the controller lists it until its heartbeat times out."""
         request = self._send(self._query_stream, "unregistration_request", {"id": ident})
-        self._futures.pop(request.msg_id)  # the hub sends no reply
+        self._futures.pop(request.msg_id)  # the controller sends no reply

@@ -1,4 +1,4 @@
-"""Follow one request on every rank to its end: the values, or an error that says what each rank did."""
+"""Wait for one call on every rank. Return its values, or raise an error that says what each rank did."""
 
 import contextlib
 import functools
@@ -10,7 +10,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 from concurrent import futures
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
@@ -19,6 +19,12 @@ from . import deadlock
 from .messages import Failure, Reply, State
 from .output import Console
 from .pool import Pool
+from .remote import RankModule
+
+if TYPE_CHECKING:
+    from .rank import collectives
+else:
+    collectives = RankModule("nbkit.runtime.rank.collectives")
 
 # Seconds. None of them limits a healthy cell.
 PROBE_EVERY = 0.25
@@ -31,26 +37,33 @@ GPU_FAILED = (
 )
 
 
+class Refusal(Exception):
+    """A SetupError from nbkit's own code on ranks that can serve another call."""
+
+    def __init__(self, rank: int, message: str) -> None:
+        super().__init__(message)
+        self.rank = rank
+
+
 class Watchdog:
-    def __init__(self, pool: Pool, engines: list[int], payloads: list[bytes], limit: float, console: Console) -> None:
-        self._pool, self._engines, self._console = pool, engines, console
-        self._ranks = range(len(engines))
+    def __init__(self, pool: Pool, idents: list[int], console: Console) -> None:
+        self._pool, self._idents, self._console = pool, idents, console
+        self._ranks = range(len(idents))
         self._requests: list[Any] = []
-        self._unsent = payloads, limit
         self._probes: dict[int, tuple[float, futures.Future]] = {}  # with the time at which each was sent
         self._replies: dict[int, Reply] = {}
-        self._states: list[State | None] = [None for _ in engines]
+        self._states: list[State | None] = [None for _ in idents]
         self._started = self._probed = self._scanned = time.monotonic()
-        self._changed = [self._started for _ in engines]
-        self._answered = [self._started for _ in engines]  # when the last probe that got an answer was sent
+        self._changed = [self._started for _ in idents]
+        self._answered = [self._started for _ in idents]  # when the last probe that got an answer was sent
         self.in_step = False  # whether the ranks can serve another request
 
-    def run(self, timeout: float | None) -> list[Any]:
+    def run(self, payloads: list[bytes], limit: float, timeout: float | None) -> list[Any]:
+        """Send each rank its payload, and return their values. `limit` is the most bytes that one may return."""
         try:
-            payloads, limit = self._unsent
-            for rank, (engine, payload) in enumerate(zip(self._engines, payloads, strict=True)):
+            for rank, (ident, payload) in enumerate(zip(self._idents, payloads, strict=True)):
                 on_output = functools.partial(self._console.receive, rank)
-                self._requests.append(self._pool.transport.request(engine, payload, limit, on_output))
+                self._requests.append(self._pool.transport.request(ident, payload, limit, on_output))
             if not self._wait(math.inf if timeout is None else self._started + timeout):
                 late = [rank for rank in self._ranks if rank not in self._replies]
                 error = RankError(self._report(f"The timeout of {timeout} s ran out."), late)
@@ -63,20 +76,22 @@ class Watchdog:
             published = [self._requests[rank].output for rank, reply in self._replies.items() if reply.published]
             futures.wait(published, timeout=5)
         if failures := self._failures():
+            if all(failure.is_refusal for failure in failures.values()):
+                raise Refusal(min(failures), failures[min(failures)].message)
             raise RankError(self._tracebacks(), list(failures), [f.reason for f in failures.values()])
         return [pickle.loads(b"".join(request.result()[1:])) for request in self._requests]
 
     def _interrupt(self) -> None:
         """Raise KeyboardInterrupt on the ranks. Those in a collective will not notice, and stay out of step."""
-        if len(self._requests) == len(self._engines):
+        if len(self._requests) == len(self._idents):
             for rank in self._ranks:
                 if rank not in self._replies:
-                    self._pool.send_signal(self._engines[rank], signal.SIGINT)
+                    self._pool.send_signal(self._idents[rank], signal.SIGINT)
             with contextlib.suppress(RankError):
                 self._wait(time.monotonic() + INTERRUPT_GRACE)
 
     def _wait(self, deadline: float) -> bool:
-        """True once every rank has finished in step; False at the deadline. Raises if that cannot happen."""
+        """Return True once every rank has finished in step, or False at the deadline. Raises if they never will."""
         while (now := time.monotonic()) < deadline:
             busy = [request for rank, request in enumerate(self._requests) if rank not in self._replies]
             if busy:
@@ -144,38 +159,41 @@ class Watchdog:
                 if rank not in self._replies:  # it holds the GIL or is paused, and its last answer is out of date
                     self._states[rank] = None
             elif rank not in self._replies or (state and (state.pending or state.has_threads)):
-                probe = self._pool.transport.ask_aside(self._engines[rank], "nbkit.runtime.rank.collectives:probe")
+                probe = self._pool.transport.call_on_control_thread(self._idents[rank], collectives.probe)
                 self._probes[rank] = now, probe
 
     def _check_deaths(self) -> None:
         self._pool.check()
-        dead = {r: code for r, engine in enumerate(self._engines) if (code := self._pool.exit_code(engine)) is not None}
+        codes = {rank: self._pool.exit_code(ident) for rank, ident in enumerate(self._idents)}
+        dead = {rank: code for rank, code in codes.items() if code is not None}
         lines = []
         for rank, code in dead.items():
             how = f"exited with status {code}" if code >= 0 else f"was killed by {signal.Signals(-code).name}"
             if code == -signal.SIGKILL:
                 how += ", which is also how Linux ends a process when memory runs out"
-            engine = self._engines[rank]
-            lines.append(f"rank {rank}{self._pool.on_host(engine)} {how}.\n{self._pool.last_output(engine)}".strip())
+            ident = self._idents[rank]
+            lines.append(f"rank {rank}{self._pool.on_host(ident)} {how}.\n{self._pool.last_output(ident)}".strip())
         if dead:
             raise RankError("\n".join(lines), list(dead))
 
     def _check_lock(self, now: float) -> None:
-        """torch waits without a word for an op's lock file, even if the build that made it was killed."""
-        if self._pool.cluster:  # its holder may be on any machine that shares the disk; the live line names the file
+        """Raise if a rank waits for an op's lock file that no process holds. torch would wait for ever."""
+        if not self._pool.machines.is_local:  # any machine that shares the disk may hold it; the live line names it
             return
         for rank, state in enumerate(self._states):
             if state and state.lock and now - max(self._changed[rank], self._scanned) > REPORT_AFTER:
                 self._scanned = now
                 held = {f.path for p in psutil.process_iter(["open_files"]) for f in p.info["open_files"] or ()}
-                # In this order, since a build may end during the scan.
+                # Test for the file last, since a build may end during the scan.
                 if os.path.realpath(state.lock) not in held and os.path.exists(state.lock):
                     headline = f"No process holds the build lock {state.lock}: a killed build left it. Delete it."
                     raise self._error(RankError, headline, [rank])
 
     def _status(self, now: float) -> str:
+        """Return the live line for a wait that has lasted some seconds; else nothing."""
         busy = [rank for rank in self._ranks if rank not in self._replies]
-        if busy and (failures := self._failures()) and now - max(self._changed[r] for r in failures) > REPORT_AFTER:
+        failures = self._failures()
+        if busy and failures and now - max(self._changed[r] for r in failures) > REPORT_AFTER:
             reason = next(iter(failures.values())).reason.splitlines()[0][:100]
             return f"{name_ranks(failures)} raised {reason}. Waiting for {name_ranks(busy)}; interrupt to stop."
         for rank in busy or self._ranks:
@@ -189,7 +207,7 @@ class Watchdog:
         return {rank: reply.failure for rank, reply in sorted(self._replies.items()) if reply.failure}
 
     def _cut_short(self) -> dict[int, Failure]:
-        """The failures that kept code from its end, which a value that cannot be sent does not."""
+        """Return the failures that ended a rank's code early. A result that cannot be pickled is not one of them."""
         return {rank: failure for rank, failure in self._failures().items() if failure.kind != "PicklingError"}
 
     def _tracebacks(self) -> str:
@@ -199,13 +217,16 @@ class Watchdog:
         return "\n\n".join(f"on {name_ranks(ranks)}:\n{f.traceback}{f.reason}" for f, ranks in alike.items())
 
     def _whereabouts(self) -> list[str]:
-        failures, all_finished = self._cut_short(), len(self._replies) == len(self._engines)
-        return [
-            f"rank {r} raised {failures[r].kind}"
-            if r in failures
-            else f"rank {r} {deadlock.describe(self._states[r], r in self._replies, all_finished)}"
-            for r in self._ranks
-        ]
+        failures, all_finished = self._cut_short(), len(self._replies) == len(self._idents)
+        lines = []
+        for rank in self._ranks:
+            if rank in failures:
+                lines.append(f"rank {rank} raised {failures[rank].kind}")
+            else:
+                lines.append(
+                    f"rank {rank} {deadlock.describe(self._states[rank], rank in self._replies, all_finished)}"
+                )
+        return lines
 
     def _report(self, headline: str) -> str:
         return "\n\n".join(filter(None, [self._tracebacks(), "\n  ".join([headline, *self._whereabouts()])]))

@@ -1,23 +1,27 @@
-"""One generation of ranks: engines from a pool, joined in a process group."""
+"""Call functions on one set of ranks, which form one process group."""
 
-import os
-import sys
 import warnings
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent import futures
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple
 
-from ..cluster.hosts import Spread
 from ..errors import RankError, SetupError
 from .messages import Joined
 from .output import Console
-from .pickling import for_ranks, is_users
-from .placement import Placement, master_environ, world_environ
-from .pool import Pool, forwarded
-from .watchdog import Watchdog
+from .pickling import for_ranks
+from .pool import Pool
+from .remote import RankModule
+from .watchdog import Refusal, Watchdog
 
-RESULT_LIMIT = 2**30  # bytes that one request may bring into the kernel, over all ranks
+if TYPE_CHECKING:
+    from .rank import collectives
+else:
+    collectives = RankModule("nbkit.runtime.rank.collectives")
+
+Arguments = TypeVarTuple("Arguments")
+Result = TypeVar("Result")
+RESULT_LIMIT = 2**30  # bytes that one call may bring into the kernel, over all ranks
 STOPPED = "The ranks were stopped, so that no later collective pairs with an older one. Call `restart()`."
 UNRECORDED = (
     "nbkit cannot read this torch's flight recorder for {backends}, so it cannot tell a stuck collective from a slow "
@@ -26,73 +30,67 @@ UNRECORDED = (
 )
 
 
-class Group:
-    def __init__(self, pool: Pool, placement: Placement, last_request: str | None = None) -> None:
-        """`last_request` names a function that each rank runs, on a side thread, before a failure stops it."""
-        self.pool, self.placement, self.size = pool, placement, placement.size
-        self.owner: object = None  # kept alive with the ranks, and with it their Slurm job
+class World:
+    """Running ranks. `Placement.start` makes one."""
+
+    def __init__(self, pool: Pool, counts: dict[int, int], last_request: Callable[[], object] | None = None) -> None:
+        """Take `counts[host]` processes on each host. Each runs `last_request` before a failure stops it."""
+        self.pool = pool
+        self.hosts = [host for host, count in counts.items() for _ in range(count)]  # by rank
+        self.size = len(self.hosts)
+        self.lease: object = None  # kept alive with the ranks, and with it their Slurm job
         self.pids: list[int] = []
-        self.last_answers: list[Any] = []
+        self.last_answers: list[Any] = []  # to `last_request`
         self._last_request = last_request
-        self._engines = pool.take({host: part.size for host, part in placement.parts.items()})
-        self._store = f"{self._engines[0]}.store"  # the parent removes it with that engine
-        self._finalizer = weakref.finalize(self, pool.release, self._engines)
+        self._idents = pool.take(counts)
+        self._finalizer = weakref.finalize(self, pool.release, self._idents)
+        self.store_name = f"{self._idents[0]}.store"  # the fork server removes this file when rank 0 ends
 
     @property
     def running(self) -> bool:
         return self._finalizer.alive
 
-    def join(self) -> None:
-        """Form the process group. Until now the ranks have touched no GPU."""
-        requests = self._on_cluster(self.placement) if isinstance(self.placement, Spread) else self._on_this_machine()
-        joined: list[Joined] = self._exchange([for_ranks(request) for request in requests], RESULT_LIMIT, None)
+    def join(self, function: Callable[[*Arguments], Joined], arguments: list[tuple[*Arguments]]) -> None:
+        """Form the process group, by calling `function` with each rank's own arguments."""
+        joined: list[Joined] = self._exchange([for_ranks((function, own)) for own in arguments], RESULT_LIMIT, None)
         self.pids = [rank.pid for rank in joined]
         if joined[0].unrecorded and self.size > 1:
             warnings.warn(UNRECORDED.format(backends=" and ".join(joined[0].unrecorded)), stacklevel=2)
 
-    def _on_this_machine(self) -> Iterator[tuple]:
-        placement, master = self.placement, master_environ()
-        shared = os.getcwd(), [*self.pool.overlay, *sys.path], str(self.pool.home / self._store), placement.backend
-        for rank in range(self.size):
-            yield "nbkit.runtime.rank.server:join", (placement.environ(rank) | master, *shared, placement.gpu(rank))
-
-    def _on_cluster(self, spread: Spread) -> Iterator[tuple]:
-        ours, parts = forwarded(), spread.parts
-        where = spread.peer, ours.get("GLOO_SOCKET_IFNAME", ""), self._store
-        store, master = self.call("nbkit.cluster.rendezvous:convene", *where, on=[0])[0]
-        shared = spread.cluster.directory(), [entry for entry in sys.path if is_users(entry)], store, spread.backend
-        for rank, (host, local) in enumerate(spread.seats):
-            world = world_environ(rank, self.size, list(parts).index(host), len(parts))
-            world |= {**master, "NBKIT_HOST": self.pool.names[host]}
-            yield "nbkit.cluster.rendezvous:join", (parts[host], local, ours, world, *shared)
-
     def call(
         self,
-        target: str,
-        *args: Any,
+        function: Callable[[*Arguments], Result],
+        *args: *Arguments,
         on: Sequence[int] | None = None,
         timeout: float | None = None,
         limit: float = RESULT_LIMIT,
-    ) -> list[Any]:
-        """Call `module:function` on the ranks in `on`. Unless they all end it in step, they are stopped."""
+    ) -> list[Result]:
+        """Call `function` on every rank, or on those in `on`, and return a result for each.
+
+        A `SetupError` from nbkit's own code on the ranks is raised here too, and any other failure as a `RankError`.
+        The ranks are stopped unless they all end the call having made the same collectives.
+        """
         on = range(self.size) if on is None else on
         try:
-            payload = for_ranks((target, args))
+            payload = for_ranks((function, args))
         except Exception as error:
             raise SetupError(
                 f"This cannot be sent to the ranks: {error}. Build that object on the ranks instead."
             ) from error
-        # The others get an empty request, whose reply says how far their collectives have come.
+        # The other ranks get an empty request, whose reply says which collectives they have made.
         payloads = [payload if rank in on else for_ranks((None, ())) for rank in range(self.size)]
         values = self._exchange(payloads, limit / len(on), timeout)
         return [values[rank] for rank in on]
 
     def _exchange(self, payloads: list[bytes], limit: float, timeout: float | None) -> list[Any]:
         with Console(self.size) as console:
-            watchdog = Watchdog(self.pool, self._engines, payloads, limit, console)
+            watchdog = Watchdog(self.pool, self._idents, console)
             try:
                 self.pool.check()
-                return watchdog.run(timeout)
+                return watchdog.run(payloads, limit, timeout)
+            except Refusal as refusal:
+                host = self.pool.machines.names[self.hosts[refusal.rank]]
+                raise SetupError(f"On {host}: {refusal}" if host else str(refusal)) from None
             except BaseException as error:
                 if not watchdog.in_step:
                     self._abandon()
@@ -103,13 +101,14 @@ class Group:
                 raise
 
     def _abandon(self) -> None:
+        """Collect the answers to `last_request`, and stop the ranks."""
         try:
             if self._last_request and self.pool.alive:
                 transport = self.pool.transport
-                alive = [engine for engine in self._engines if self.pool.exit_code(engine) is None]
-                # A large model's answer takes time, which only ranks that answer at all are given.
-                probes = [transport.ask_aside(engine, "nbkit.runtime.rank.collectives:probe") for engine in alive]
-                asked = [transport.ask_aside(engine, self._last_request) for engine in alive]
+                alive = [ident for ident in self._idents if self.pool.exit_code(ident) is None]
+                probes = [transport.call_on_control_thread(ident, collectives.probe) for ident in alive]
+                asked = [transport.call_on_control_thread(ident, self._last_request) for ident in alive]
+                # A large model's answer takes seconds. Wait for it only from the ranks that answer the quick probe.
                 futures.wait(probes, timeout=1.5)
                 futures.wait([last for probe, last in zip(probes, asked, strict=True) if probe.done()], timeout=20)
                 self.last_answers = [transport.answer(future) for future in asked if future.done()]
@@ -121,4 +120,4 @@ class Group:
         if self._finalizer.alive:
             self._finalizer()
             if wait:
-                self.pool.release(self._engines, wait=True)
+                self.pool.release(self._idents, wait=True)

@@ -1,6 +1,6 @@
 """Define the records that ranks send to the kernel: a row of the partition table, and a piece of a tensor."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, TypedDict, get_type_hints
 
 if TYPE_CHECKING:
@@ -55,6 +55,15 @@ class Row(TypedDict):
 COLUMNS: dict[str, str] = {
     name: hint.__metadata__[0] for name, hint in get_type_hints(Row, include_extras=True).items()
 }
+
+
+@dataclass
+class RankTable:
+    """Hold what one rank says of one engine or module."""
+
+    rows: list[Row]
+    own: bool  # whether nbkit built it from the setup
+    events: list[tuple] = field(default_factory=list)  # of a trace that was under way when a failure stopped the rank
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Answer the kernel's questions about what lives in this rank's namespace."""
 
 import contextlib
+import dataclasses
 import functools
 from typing import Any
 
@@ -8,9 +9,9 @@ from ..engines import Shard
 from ..engines.deepspeed import trace
 from ..engines.deepspeed.shards import module_of
 from ..errors import SetupError, suggest
-from ..runtime.pickling import NAMESPACE
+from ..runtime.rank.namespace import NAMESPACE
 from . import rows
-from .columns import Piece
+from .columns import Piece, RankTable
 
 _WHEN = {
     "grad": "a parameter that the loss uses has one from the last `backward` of an accumulation until `step`. "
@@ -43,20 +44,20 @@ def _module(name: str) -> Any:
     return module_of(obj)
 
 
-def table(name: str) -> dict[str, Any]:
-    """Return the `rows` of the object with this name, and whether it is nbkit's `own`, built from the setup."""
+def table(name: str) -> RankTable:
+    """Return this rank's rows of the object with this name."""
     engine, obj = rows.unwrap(_find(name))
     shards = list(engine.shards(obj))
     own = bool(shards) and all(shard.extra.get("built_by_nbkit") for shard in shards)
-    return {"rows": rows.live_rows(obj, shards), "own": own}
+    return RankTable(rows.live_rows(obj, shards), own)
 
 
-def every_table() -> dict[str, dict[str, Any]]:
+def every_table() -> dict[str, RankTable]:
     """Return each readable object's table, and the `events` of a trace under way. The kernel keeps this last answer."""
     tables = {}
     for name in _readable_names():
         with contextlib.suppress(SetupError):
-            tables[name] = table(name) | {"events": events(name)}
+            tables[name] = dataclasses.replace(table(name), events=events(name))
     return tables
 
 

@@ -1,1 +1,1 @@
-"""Feed examples to an engine, take steps, and run scripts."""
+"""BatchIterator examples to an engine, take steps, and run scripts."""

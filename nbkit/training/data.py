@@ -45,7 +45,7 @@ def _same_data(one: Any, other: Any) -> bool:
     return all(_equal(one[i], other[i]) for i in range(0, len(one), stride))
 
 
-class Feed:
+class BatchIterator:
     """The examples of one call. Data that is in `places` goes on where it was, and other data starts at its first."""
 
     def __init__(self, data: Any, setup: Setup, config: dict, world_size: int, places: list[Place]) -> None:
@@ -64,7 +64,7 @@ class Feed:
         self._said: set[str] = set()
 
     def next_step(self) -> tuple[list | None, str | None, int]:
-        """Return `worker.train.step`'s arguments: examples by micro step and data-parallel rank, tokenizer and TP."""
+        """Return `step.step`'s arguments: examples by micro step and data-parallel rank, tokenizer and TP."""
         data, setup, dealt = self._data, self._setup, None
         if data is not None:
             steps, rows = self._config["gradient_accumulation_steps"], self._config["train_micro_batch_size_per_gpu"]

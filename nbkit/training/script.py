@@ -10,9 +10,10 @@ from unittest import mock
 import torch.distributed as dist
 
 from ..errors import SetupError
-from ..runtime.pickling import NAMESPACE, is_users
+from ..runtime.rank.namespace import NAMESPACE, is_users
 from ..table import rows
 
+__tracebackhide__ = True
 _destroy = dist.destroy_process_group
 
 

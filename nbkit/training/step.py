@@ -11,8 +11,8 @@ from deepspeed.runtime.utils import clip_grad_norm_
 
 from ..engines.deepspeed import half_steps
 from ..errors import SetupError
-from ..runtime.pickling import NAMESPACE
 from ..runtime.rank.collectives import finish_collectives
+from ..runtime.rank.namespace import NAMESPACE
 from .collate import Collator
 from .examples import Notes
 

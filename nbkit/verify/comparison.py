@@ -1,92 +1,126 @@
-"""`Ranks.verify`: step fresh ranks and one plain process side by side."""
+"""Step fresh ranks and one plain process side by side, for `Ranks.verify`."""
 
 import contextlib
 import copy
-import itertools
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
-from tqdm import tqdm
 
-from ..config.setup import OFFLOAD_KEYS, offload_device
-from ..errors import SetupError, TooLargeError
-from ..preflight import Request, ask
-from ..runtime import placement as devices
+from ..config.setup import OFFLOAD_KEYS, Setup, offload_device
+from ..engines.deepspeed import memory
+from ..errors import SetupError, TooLargeError, format_bytes
+from ..preflight import preflight
+from ..runtime import resources
+from ..runtime.messages import GpuMemory
 from ..runtime.output import StatusLine
-from ..runtime.world import Group
+from ..runtime.placement import Placement
+from ..runtime.remote import RankModule
+from ..runtime.world import World
+from ..start import LaunchSpec, start
 from ..table.frame import assemble
-from ..training.data import Feed
+from ..training.data import BatchIterator
 from .plot import verdict
 
-SKIPPED_STEPS = 40  # fp16 halves its loss scale at each, from 2¹⁶ or 2³²; a warm-up starts at a rate of 0
+if TYPE_CHECKING:
+    from ..engines.deepspeed import build, gradient_hooks
+    from ..table import on_rank as tables
+    from . import on_rank
+else:
+    build = RankModule("nbkit.engines.deepspeed.build")
+    gradient_hooks = RankModule("nbkit.engines.deepspeed.gradient_hooks")
+    tables = RankModule("nbkit.table.on_rank")
+    on_rank = RankModule("nbkit.verify.on_rank")
+
+MAX_SKIPPED_STEPS = 40  # fp16 halves its loss scale at each, from 2¹⁶ or 2³²; a warm-up starts at a rate of 0
+_SMALLER = "the same switches on a config of the model with fewer layers"
 
 
-def _gather_all(group: Group, what: str) -> dict[str, Any]:
-    pieces = ask(group, "inspection:every_piece", what, limit=math.inf)
-    return {name: assemble([of[name] for of in pieces]) for name in pieces[0] if all(name in of for of in pieces)}
+def _gather_all(world: World, what: str) -> dict[str, Any]:
+    """Return every parameter's whole tensor of this kind, where all ranks have their part of it."""
+    by_rank = world.call(tables.every_piece, what, limit=math.inf)
+    names = [name for name in by_rank[0] if all(name in pieces for pieces in by_rank)]
+    return {name: assemble([pieces[name] for pieces in by_rank]) for name in names}
 
 
-def _check_memory(request: Request, gpus: list[dict[str, Any] | None]) -> None:
-    assert request.setup and request.facts
-    facts, placement = request.facts, request.placement
+def _check_memory(spec: LaunchSpec, gpus: list[GpuMemory]) -> None:
+    assert spec.setup and spec.model
+    model, placement = spec.model, spec.placement
     # In fp32: weights, gradients, Adam's state and a copy; and what the ranks send, three times on its way.
-    needed = 16 * facts.numel + 40 * facts.trainable
-    if not placement.cluster:
-        needed += facts.host_bytes(request.setup, placement.size, placement.kind == "cuda")
-    if needed > (free := devices.free_memory()):
+    needed = 16 * model.numel + 40 * model.trainable
+    if placement.machines.is_local:
+        needed += memory.host_bytes(model, spec.setup, spec.config, placement.size, placement.kind == "cuda")
+    free = resources.free_memory()
+    if needed > free:
         raise TooLargeError(
-            f"verify holds all {facts.numel:,} weights in one process, beside a second set of ranks. That needs "
-            f"{tqdm.format_sizeof(needed, 'B')} of host memory, and {tqdm.format_sizeof(free, 'B')} is free. "
-            "Verify the same switches on a config of the model with fewer layers."
+            f"verify holds all {model.numel:,} weights in one process, beside a second set of ranks. That needs "
+            f"{format_bytes(needed)} of host memory, and {format_bytes(free)} is free. Verify {_SMALLER}."
         )
-    sharing = math.ceil(placement.size / len(placement.gpus)) if placement.gpus else 1
-    needed = sharing * facts.gpu_bytes(request.setup, placement.size)
-    if needed > (free := min((gpu["free"] for gpu in gpus if gpu), default=needed)):
+    ranks_per_gpu = math.ceil(placement.size / len(placement.gpus)) if placement.gpus else 1
+    needed = ranks_per_gpu * memory.gpu_bytes(model, spec.setup, spec.config, placement.size)
+    free = min((gpu.free for gpu in gpus), default=needed)
+    if needed > free:
         raise TooLargeError(
-            f"verify starts a second set of ranks on the same GPUs. They need {tqdm.format_sizeof(needed, 'B')} or "
-            f"more on each, and one has {tqdm.format_sizeof(free, 'B')} free. Call `close()` before `verify()`, or "
-            "verify the same switches on a config of the model with fewer layers."
+            f"verify starts a second set of ranks on the same GPUs. They need {format_bytes(needed)} or more on each, "
+            f"and one has {format_bytes(free)} free. Call `close()` before `verify()`, or verify {_SMALLER}."
         )
 
 
-def verify(request: Request, feed: Feed, steps: int, adjusted: bool, gpus: list[dict[str, Any] | None]) -> pd.DataFrame:
-    """Compare fresh ranks with one process. `gpus` has the memory of each running rank's GPU."""
-    assert request.setup and request.resolved
-    _check_memory(request, gpus)
-    setup, config = request.setup, copy.deepcopy(request.resolved.config)
+def _config_to_verify(setup: Setup, config: dict, adjusted: bool) -> dict:
     if config.get("managed_gradient_accumulation") is False:
         raise SetupError('verify cannot see gradients under "managed_gradient_accumulation": false. Delete that key.')
     if any(offload_device(config["zero_optimization"], what) == "nvme" for what in OFFLOAD_KEYS):
         raise SetupError(
             'verify\'s ranks would overwrite the NVMe files of yours. Verify with "device": "cpu" instead.'
         )
+    config = copy.deepcopy(config)
     if not adjusted and setup.tp > 1:
         config["tensor_parallel"] = setup._config.get("tensor_parallel", {}) | {"autotp_size": setup.tp}
-    with contextlib.ExitStack() as stack:
-        status, groups = stack.enter_context(StatusLine()), []
-        for placement in (request.placement, devices.Placement("cpu", 1)):
-            stack.callback((bare := Request(None, placement, request.pins)).release)
-            groups.append(bare.start().group)
-            stack.callback(groups[-1].stop)
-        twins, plain = groups
-        ask(twins, "build:build", setup, config, adjusted)
-        ask(twins, "gradients:keep", True)
-        done, skipped, compared = 0, 0, itertools.count(1)
-        comparable = ask(plain, "reference:begin", setup, config, _gather_all(twins, "weight"))[0]
-        while comparable and done < steps:
+    return config
+
+
+def _start_bare(placement: Placement, pins: tuple[str, ...], stack: contextlib.ExitStack) -> World:
+    spec = preflight(None, placement, pins)
+    stack.callback(spec.lease.release)
+    world = start(spec).world
+    stack.callback(world.stop)
+    return world
+
+
+def _compare_steps(sharded: World, plain: World, setup: Setup, batches: BatchIterator, steps: int) -> None:
+    """Step both sides until the weights have moved `steps` times."""
+    done = skipped = compared = 0
+    with StatusLine() as status:
+        while done < steps:
             status.show(f"Verifying step {done + 1} of {steps}…")
-            replicas = ask(twins, "reference:observed_step", *feed.next_step(), limit=math.inf)[:: setup.tp]
+            replicas = sharded.call(on_rank.observed_step, *batches.next_step(), limit=math.inf)[:: setup.tp]
             overflowed = setup.dtype == "fp16" and math.isnan(replicas[0]["norm"])
-            if (overflowed or replicas[0]["lr"] == 0) and skipped < SKIPPED_STEPS:  # no weight has moved
+            if (overflowed or replicas[0]["lr"] == 0) and skipped < MAX_SKIPPED_STEPS:  # no weight has moved
                 skipped += 1
                 if overflowed:
                     continue
             else:
                 done += 1
-            kinds = ["last_grad", "weight", *["fp32"] * (setup.dtype != "fp32")]
-            tensors = [_gather_all(twins, what) for what in kinds]
-            ask(plain, "reference:call", "step", next(compared), replicas, *tensors)
-        report = pd.DataFrame(ask(plain, "reference:call", "rows")[0])
+            compared += 1
+            weights = [_gather_all(sharded, "weight")]
+            if setup.dtype != "fp32":
+                weights.append(_gather_all(sharded, "fp32"))
+            plain.call(on_rank.compare_step, compared, replicas, _gather_all(sharded, "last_grad"), weights)
+
+
+def verify(spec: LaunchSpec, batches: BatchIterator, steps: int, adjusted: bool, gpus: list[GpuMemory]) -> pd.DataFrame:
+    """Compare fresh ranks with one process, and print the result. `gpus` are those of the ranks that run now."""
+    assert spec.setup
+    _check_memory(spec, gpus)
+    config = _config_to_verify(spec.setup, spec.config, adjusted)
+    with contextlib.ExitStack() as stack:
+        sharded = _start_bare(spec.placement, spec.pins, stack)
+        plain = _start_bare(Placement("cpu", 1), spec.pins, stack)
+        sharded.call(build.build, spec.setup, config, adjusted)
+        sharded.call(gradient_hooks.keep, True)
+        has_same_parameters = plain.call(on_rank.start_reference, spec.setup, config, _gather_all(sharded, "weight"))[0]
+        if has_same_parameters:
+            _compare_steps(sharded, plain, spec.setup, batches, steps)
+        report = pd.DataFrame(plain.call(on_rank.report)[0])
     print(verdict(report))
     return report

@@ -17,8 +17,8 @@ from ..engines.deepspeed import workarounds
 from ..engines.deepspeed.config_check import DEEPSPEEDS_OWN
 from ..errors import SetupError
 from ..models import build
-from ..runtime.pickling import NAMESPACE
-from ..training import step as train
+from ..runtime.rank.namespace import NAMESPACE
+from ..training.step import cast, loss_of, own_batches, step_on
 
 Tensors = dict[str, torch.Tensor]
 TOLERANCE = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 1e-1}  # of a relative error
@@ -43,7 +43,7 @@ def observed_step(examples: list[list[list]] | None, source: str | None, tp: int
     engine, outputs = NAMESPACE["engine"], []
     engine.eval()
     full_precision()
-    batches, notes = train.own_batches(examples, source, tp)
+    batches, notes = own_batches(examples, source, tp)
     for topic, note in notes.items():
         if topic not in _said and NAMESPACE["rank"] == 0:
             _said.add(topic)
@@ -54,7 +54,7 @@ def observed_step(examples: list[list[list]] | None, source: str | None, tp: int
         engine.register_forward_hook(lambda _, __, output: outputs.append(_logits(output))),
         workarounds.fp16_allowed(),
     ):
-        loss, norm, _ = train.step_on(batches)
+        loss, norm, _ = step_on(batches)
     return {"lr": lr, "momentum": momentum, "batches": batches, "loss": loss, "norm": norm, "logits": outputs[0]}
 
 
@@ -142,10 +142,10 @@ class Reference:
         batches = [batch for replica in replicas for batch in replica["batches"]]
         self.optimizer.zero_grad()
         for batch in batches:
-            output = self.model(**train.cast(batch, torch.float32))
+            output = self.model(**cast(batch, torch.float32))
             if not losses and (logits := _logits(output)) is not None:
                 self._compare_logits(replicas[0]["logits"], logits, when)
-            losses.append((loss := train.loss_of(output) / len(batches)).item())
+            losses.append((loss := loss_of(output) / len(batches)).item())
             loss.backward()
         expected = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in self.trained.items()}
         norm = torch.nn.utils.get_total_norm(expected.values()).item()
@@ -194,11 +194,17 @@ def _how_it_differs(found: torch.Tensor, expected: torch.Tensor) -> str:
     return f"{found.norm() / expected.norm():.3g} times the right gradient" if parallel else "another gradient"
 
 
-def begin(*args: Any) -> bool:
-    """On the plain process. Returns whether both sides have the same parameters."""
-    NAMESPACE["reference"] = Reference(*args)
-    return NAMESPACE["reference"].comparable
+def start_reference(setup: Setup, config: dict, weights: Tensors) -> bool:
+    """Build the reference, on the plain process. Returns whether both sides have the same parameters."""
+    NAMESPACE["reference"] = reference = Reference(setup, config, weights)
+    return reference.comparable
 
 
-def call(method: str, *args: Any) -> Any:
-    return getattr(NAMESPACE["reference"], method)(*args)
+def compare_step(number: int, replicas: list[dict], gradients: Tensors, weights: list[Tensors]) -> None:
+    """Take the ranks' step on the plain process too, and note how the two differ."""
+    NAMESPACE["reference"].step(number, replicas, gradients, *weights)
+
+
+def report() -> list[dict[str, Any]]:
+    """Return a row for each parameter."""
+    return NAMESPACE["reference"].rows()

@@ -99,10 +99,10 @@ class Explorer(widgets.VBox):
     def _sync(self) -> None:
         """Set the controls to the source's setup."""
         current = self._current()
-        setup, facts, size = current.setup, current.facts, current.world_size
+        setup, info, size = current.setup, current.info, current.world_size
         saved = (setup.lora.modules_to_save or ()) if setup.lora else ()
         sizes = sorted({*current.world_sizes, size})
-        even = [n for n in sizes if facts.heads and not any(heads % n for heads in facts.heads.values())]
+        even = [n for n in sizes if info.heads and not any(heads % n for heads in info.heads.values())]
         self._syncing = True
         try:
             for control, options, value in (
@@ -110,7 +110,7 @@ class Explorer(widgets.VBox):
                 (self.offload, ["none", "optimizer", "parameters", "both"], setup.offload),
                 (self.tp, sorted({1, 2, 4, setup.tp, *even}), setup.tp),
                 (self.world_size, sizes, size),
-                (self.modules_to_save, dict.fromkeys([*facts.savable, *saved]), saved),
+                (self.modules_to_save, dict.fromkeys([*info.savable, *saved]), saved),
             ):
                 control.options, control.value = list(options), value
             self.lora.value = bool(setup.lora)
@@ -129,7 +129,7 @@ class Explorer(widgets.VBox):
             hints.append("Offloading the parameters needs stage 3; offloading the optimizer, stage 1 or higher.")
         for tp in self.tp.options:
             try:
-                check_tp(current.setup.replace(tp=tp), self.world_size.value, current.facts)
+                check_tp(current.setup.replace(tp=tp), self.world_size.value, current.info)
             except SetupError as error:
                 hints.append(str(error))
                 break

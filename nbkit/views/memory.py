@@ -9,8 +9,9 @@ from matplotlib.axes import Axes
 from pydantic import ByteSize, Field
 
 from ..config.setup import validated
+from ..errors import byte_unit, format_bytes
 from .figure import Picture, completed, panels, plain
-from .style import KINDS, PLAN_NOTE, byte_unit, format_bytes
+from .style import KINDS, PLAN_NOTE
 
 MAX_BARS = 16
 _HOST_DEVICES = ["cpu", "nvme"]

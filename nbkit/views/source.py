@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import pandas as pd
 
 from ..config.setup import Setup
-from ..models.info import Facts
+from ..models.info import ModelInfo
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +16,7 @@ class Switches:
     setup: Setup
     world_size: int
     world_sizes: list[int]
-    facts: Facts
+    info: ModelInfo
     can_step: bool
     notes: list[str]  # shown under the controls
     config: dict[str, Any]  # DeepSpeed's

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from html import escape
-from typing import Any
 
 import pandas as pd
 
-from .style import KINDS, format_bytes
+from ..errors import format_bytes
+from ..runtime.messages import GpuMemory
+from .style import KINDS
 
 _MUTED = "color:var(--jp-ui-font-color2,#666)"
 _CELL = "text-align:left;padding:2px 12px 2px 0;white-space:nowrap"
@@ -32,7 +33,7 @@ class Summary:
     pins: tuple[str, ...]
     adjustments: list[str]
     table: pd.DataFrame | None
-    gpus: list[Any]
+    gpus: list[GpuMemory]
 
     def _headline(self) -> str:
         return f"Ranks: {self.setup}" + (f" [{self.state}]" if self.state else "")
@@ -64,7 +65,7 @@ class Summary:
         if self.gpus:
             head += ["GPU", "free", "allocated", "peak"]
             for row, gpu in zip(rows, self.gpus, strict=True):
-                row += [escape(gpu["name"]), *(format_bytes(gpu[key]) for key in ("free", "allocated", "peak"))]
+                row += [escape(gpu.name), *map(format_bytes, (gpu.free, gpu.allocated, gpu.peak))]
         lines = [_html_row("th", head), *(_html_row("td", row) for row in rows)]
         return f'<table style="margin:6px 0;table-layout:auto">{"".join(lines)}</table>'
 

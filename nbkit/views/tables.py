@@ -5,8 +5,9 @@ from html import escape
 
 import pandas as pd
 
+from ..errors import format_bytes
 from .figure import unwrapped
-from .style import KINDS, format_bytes
+from .style import KINDS
 from .summary import bullets
 
 MAX_ROWS = 100

@@ -9,8 +9,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from ..errors import byte_unit, format_bytes
 from .figure import Picture, plain, require, unwrapped
-from .style import RANK_COLOURS, byte_unit, format_bytes
+from .style import RANK_COLOURS
 
 MAX_LABELS = 45
 _STATES = {  # after each event: name, colour, hatch

@@ -20,8 +20,9 @@ from pathlib import Path
 import psutil
 
 import nbkit
-from nbkit.preflight import ask, throw_away
 from nbkit.runtime.pins import overlay
+from nbkit.runtime.remote import RankModule
+from nbkit.start import helper_rank
 
 HERE = Path(__file__).parent
 os.environ.update(NBKIT_DEVICE="cpu", DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
@@ -151,11 +152,11 @@ def plans():
         tracemalloc.start()
         rows, peak = len(nbkit.plan(setup, world_size)), tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        with throw_away() as group:
-            ask(group, "plan:plan", setup, world_size)
-            status = Path(f"/proc/{group.pids[0]}/status").read_text()
+        with helper_rank() as helper:
+            helper.call(RankModule("nbkit.planner.on_rank").plan, setup, world_size)
+            status = Path(f"/proc/{helper.pids[0]}/status").read_text()
         on_rank = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 2**10
-        memory = f"peak {peak / 2**20:.0f} MiB in the kernel, {on_rank:.0f} MiB resident in the throw-away rank"
+        memory = f"peak {peak / 2**20:.0f} MiB in the kernel, {on_rank:.0f} MiB resident in the helper rank"
         report(f"plan of Llama-3-70B, {rows} rows", f"{seconds:.2f} s", memory)
 
 

@@ -1,12 +1,14 @@
-"""What needs no other machine. tests/cluster has the rest."""
+"""What needs no other machine. on_hosts/ has the rest."""
 
 import dataclasses
 
 import pytest
 
 from nbkit import SetupError, launch
-from nbkit.cluster.hosts import Host, choose
+from nbkit.cluster.hosts import Host
+from nbkit.cluster.placement import on_cluster
 from nbkit.cluster.spec import SSH, Slurm, as_cluster
+from nbkit.runtime.machines import Lease
 
 
 @pytest.mark.parametrize(
@@ -82,10 +84,10 @@ def test_slurm_options_are_one_argument_each():
 )
 def test_how_ranks_are_dealt_to_hosts(monkeypatch, hosts, device, size, devices, backend):
     monkeypatch.delenv("NBKIT_DEVICE")
-    wanted = choose(device, size, ["a", "b"])
+    wanted = on_cluster(device, size, ["a", "b"])
     monkeypatch.setattr(wanted.cluster, "hold", lambda *_: None)  # the hosts are described, not asked
     plain = Host("", 0, (), 1, "127.0.0.1", "127.0.0.1")
     wanted.cluster.hosts = [dataclasses.replace(plain, name=n, **own) for n, own in zip("ab", hosts, strict=True)]
-    spread = wanted.claimed(None)
+    spread = wanted.claimed(Lease(wanted.machines))
     assert (", ".join(map(spread.describe, range(size))), spread.backend) == (devices, backend)
-    assert spread.resized(1).claimed(None).kind == spread.kind
+    assert spread.resized(1).claimed(Lease(wanted.machines)).kind == spread.kind

@@ -11,9 +11,9 @@ from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig, unset_
 from nbkit import Setup, SetupError
 from nbkit.engines.deepspeed.config import TOTAL_STEPS, Resolved, learning_rate
 from nbkit.engines.deepspeed.config_file import leaves
-from nbkit.models.info import Facts
+from nbkit.models.info import ModelInfo
 
-FACTS = Facts(10**6, 10**6, 10**5, 96, {"attention": 4}, False, (), (), (), "")
+FACTS = ModelInfo(10**6, 10**6, 10**5, 96, {"attention": 4}, False, (), (), (), "")
 
 
 def resolve(config, world_size=2, **arguments):

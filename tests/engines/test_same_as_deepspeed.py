@@ -153,7 +153,7 @@ def test_lr_is_the_rate_under_any_optimizer_and_scheduler(launch):
     assert ranks.run("engine.get_lr()") == [[0.5]]
     assert "optimizer.params.lr is 0.5: the Setup says so." in ranks.adjustments
     setups = [Setup(Net, lr=0.5, deepspeed=config) for config in configs]
-    resolved = [Resolved(setup, ranks._facts, 1, on_gpu=False).config for setup in setups]
+    resolved = [Resolved(setup, ranks._spec.model, 1, on_gpu=False).config for setup in setups]
     assert ranks.run(highest_rates, resolved)[0] == pytest.approx([0.5] * len(configs))
 
 
@@ -187,7 +187,7 @@ def test_empty_sections_count_as_left_out(launch):
 def test_verify_turns_tf32_off(launch):
     ranks = launch(Setup(Net, stage=0), 1)
     code = f"""
-from nbkit.worker import reference
+from nbkit.verify import on_rank as reference
 torch.backends.cuda.matmul.allow_tf32 = True
 reference.observed_step([[[{{"x": {X[0].tolist()}}}]]], None, 1)
 torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32"""

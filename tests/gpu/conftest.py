@@ -12,7 +12,7 @@ from layouts import ONE_RANK, SHARED_GPU, TWO_GPUS
 
 import nbkit
 
-LIMIT_SECONDS = 150  # for one check, which may include the first imports of a warm parent
+LIMIT_SECONDS = 150  # for one check, which may include the first imports of a fork server
 RESULTS = {}
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from packaging.version import Version
 
 import nbkit
-from nbkit import Setup, SetupError, check, preflight
+from nbkit import Setup, SetupError, check
 from nbkit.engines.deepspeed.config_file import leaves, load, put
-from nbkit.lint import rules
+from nbkit.lint import checking, rules
 
 MICRO, GATHER = rules.MICRO, rules.GATHER
 ADAM = {"type": "AdamW", "params": {"torch_adam": True}}
@@ -133,7 +133,7 @@ def ranks():
 
 @pytest.fixture(scope="module")
 def kept_rank():
-    with preflight.throw_away() as group:
+    with checking.helper_rank() as group:
         yield group
 
 
@@ -141,7 +141,7 @@ def kept_rank():
 def one_rank_for_all_checks(request, monkeypatch, kept_rank):
     """A fresh one for each would triple the time."""
     if "own_rank" not in request.node.name:
-        monkeypatch.setattr(preflight, "throw_away", lambda: contextlib.nullcontext(kept_rank))
+        monkeypatch.setattr(checking, "helper_rank", lambda: contextlib.nullcontext(kept_rank))
 
 
 def plain_deepspeed_fails(config):

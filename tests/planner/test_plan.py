@@ -7,6 +7,7 @@ from transformers import AutoConfig
 
 import nbkit
 from nbkit import Lora, Setup, SetupError
+from nbkit.engines.deepspeed import memory
 from nbkit.planner.planning import Plan
 from nbkit.views.memory import by_device
 
@@ -94,7 +95,7 @@ def test_what_fits_goes_by_the_accelerator_and_by_stage_1s_peak():
 def test_the_refusal_for_gpus_is_a_close_lower_bound(changes):
     planned = Plan(Setup("llama-7b", dtype="bf16", **changes), 8)
     fullest = by_device(planned.partitions()).xs("cuda", level="device").sum(axis=1).max()
-    assert 0.99 * fullest < planned.facts.gpu_bytes(planned.setup, 8) <= fullest
+    assert 0.99 * fullest < memory.gpu_bytes(planned.info, planned.setup, planned.config, 8) <= fullest
 
 
 DEVICES = ["param_device", "optimizer_device", "grad_device"]

@@ -8,8 +8,11 @@ import pytest
 import torch
 
 from nbkit import RankError, Setup, SetupError
-from nbkit.models.info import Facts
-from nbkit.runtime import placement, watchdog
+from nbkit.engines.deepspeed import memory
+from nbkit.engines.deepspeed.config import Resolved
+from nbkit.models.info import ModelInfo
+from nbkit.runtime import gpus, placement, watchdog
+from nbkit.runtime.messages import GpuMemory
 
 PRETEND_CUDA = "torch.cuda.is_initialized = lambda: True; torch.cuda.synchronize = lambda: None"
 SLOW_TO_UNPICKLE = """
@@ -46,7 +49,7 @@ torch.cuda.is_initialized, torch.cuda.synchronize = lambda: True, broken
 @pytest.mark.slow
 def test_a_recorder_that_cannot_be_read_is_announced_and_waits_are_shown(launch, monkeypatch, capsys):
     blind = """
-from nbkit.processes import recorder
+from nbkit.runtime.rank import collectives as recorder
 torch._C._distributed_c10d._dump_fr_trace_json = lambda *_: "{}"  # as if another recorder had the entries
 recorder._readable.clear()
 recorder.start(device)
@@ -62,7 +65,7 @@ recorder.start(device)
 
 def test_the_peak_outlasts_a_reset_of_torchs_counter(bare):
     code = """
-from nbkit.worker import gpu_memory
+from nbkit.runtime.rank import gpu_memory
 counter = [900]
 torch.cuda.max_memory_allocated = lambda: counter[0]
 torch.cuda.reset_peak_memory_stats = lambda *_: counter.__setitem__(0, 100)
@@ -74,35 +77,41 @@ counter[0], gpu_memory.peak()
 
 
 def test_verify_needs_room_on_the_gpus_for_a_second_set_of_ranks(ranks, monkeypatch):
-    monkeypatch.setattr(ranks, "_gpu_memory", lambda: [{"free": 10**9}, {"free": 10**6}])
-    with pytest.raises(SetupError, match=r"second set of ranks on the same GPUs.* 1\.19.?MB .* free.*close\(\)"):
+    monkeypatch.setattr(ranks, "_gpu_memory", lambda: [GpuMemory("", 2**30, free, 0, 0) for free in (2**30, 2**20)])
+    with pytest.raises(
+        SetupError, match=r"second set of ranks on the same GPUs.* 1\.1 MiB .* 1\.0 MiB free.*close\(\)"
+    ):
         ranks.verify()
 
 
-@pytest.mark.skipif(torch.version.cuda is not None and bool(placement.visible_gpus()), reason="needs no GPU")
+@pytest.mark.skipif(torch.version.cuda is not None and bool(gpus.visible_gpus()), reason="needs no GPU")
 def test_a_model_function_that_names_cuda_is_told_what_to_do(bare):
     with pytest.raises(SetupError, match=r"uses CUDA.*Build the model on the CPU"):
         bare.switch(model=lambda: torch.nn.Linear(2, 2).cuda())
 
 
 NVME = {"device": "nvme", "nvme_path": "/scratch"}
-SEVEN_B = Facts(7 * 10**9, 7 * 10**9, 10**8, 4096, {}, False, (), (), (), "")
+SEVEN_B = ModelInfo(7 * 10**9, 7 * 10**9, 10**8, 4096, {}, False, (), (), (), "")
 
 
 @pytest.mark.parametrize(
     ("setup", "gigabytes"),
     [
         (Setup("llama-7b", dtype="bf16"), 0),
-        (Setup("llama-7b", dtype="bf16", offload="both"), 7 * (2 + 12)),
+        (Setup("llama-7b", dtype="bf16", offload="both"), 7 * (2 + 6 + 12)),
         (Setup("llama-7b", dtype="bf16", deepspeed={"zero_optimization": {"offload_param": NVME}}), 0),
-        (Setup("llama-7b", dtype="bf16", offload="both", deepspeed={"zero_optimization": {"offload_param": NVME}}), 84),
+        (
+            Setup("llama-7b", dtype="bf16", offload="both", deepspeed={"zero_optimization": {"offload_param": NVME}}),
+            7 * (6 + 12),
+        ),
         (Setup("llama-7b", stage=2), 8 * 7 * 4),
         (Setup(lambda: None, dtype="bf16"), 8 * 7 * 4),
     ],
     ids=["stage 3", "offload", "NVMe", "NVMe and host", "each rank loads it whole", "a function builds it whole"],
 )
 def test_host_memory_beside_eight_gpus(setup, gigabytes):
-    assert SEVEN_B.host_bytes(setup, 8, on_gpu=True) == gigabytes * 10**9
+    config = Resolved(setup, SEVEN_B, 8, on_gpu=True).config
+    assert memory.host_bytes(SEVEN_B, setup, config, 8, on_gpu=True) == gigabytes * 10**9
 
 
 @pytest.fixture
@@ -122,9 +131,9 @@ def other_torch(tmp_path, monkeypatch):
 
     monkeypatch.delenv("NBKIT_DEVICE")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    placement._count_gpus.cache_clear()
+    gpus._count.cache_clear()
     yield install
-    placement._count_gpus.cache_clear()
+    gpus._count.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -145,7 +154,7 @@ import torch
 def touched(*args):
     raise SystemExit("CUDA was initialised")
 torch.cuda._lazy_init, torch.cuda.is_available, torch.cuda.device_count = touched, lambda: True, lambda: 1
-from nbkit.worker import start
+from nbkit.engines.deepspeed import preload as start
 assert start.preload()
 import deepspeed
 assert deepspeed.get_accelerator().device_name() == "cuda"

@@ -16,7 +16,7 @@ from jupyter_client.manager import KernelManager
 from nbkit import RankError
 from nbkit.runtime import pool as pools
 from nbkit.runtime.placement import Placement
-from nbkit.runtime.world import Group
+from nbkit.runtime.rank import server
 
 pytestmark = pytest.mark.slow
 SUM = "t = torch.tensor([mine]); dist.all_reduce(t); t.item()"
@@ -34,7 +34,7 @@ def running(process):
 
 
 def pool_of(ranks):
-    return ranks._started.group.pool
+    return ranks._world.pool
 
 
 @pytest.fixture
@@ -61,7 +61,9 @@ def test_in_a_real_kernel_from_first_launch_to_sigkill(kernel, eventually, bare)
     launch_cell = "import nbkit\nranks = nbkit.launch()\nranks"  # shown, so IPython's history holds on to it
     for _ in range(4):
         kernel(launch_cell)
-    assert eventually(lambda: len(family(kernel.pid)) <= 4 + 2 + 4)  # guard, controller, monitor, parent; ranks; spares
+    assert eventually(
+        lambda: len(family(kernel.pid)) <= 4 + 2 + 4
+    )  # supervisor, controller, monitor, parent; ranks; spares
 
     # Another notebook's ranks are none of its business.
     bare.run("mine = 1")
@@ -77,7 +79,7 @@ def test_in_a_real_kernel_from_first_launch_to_sigkill(kernel, eventually, bare)
     assert len(reply["content"]["traceback"]) == 1
     assert kernel("%%ranks\nmine") == "[ranks 0, 1] 100"
 
-    home = Path(kernel("print(ranks._started.group.pool.home)"))
+    home = Path(kernel("print(ranks._world.pool.home)"))
     kernel("%%ranks\nimport subprocess; child = subprocess.Popen(['sleep', '99'])")
     kernel.client.execute("%%ranks\ndist.barrier() if rank else sum(range(10**12))")
     time.sleep(1)
@@ -106,10 +108,15 @@ def test_fifty_switches_stay_level(bare, eventually):
         )
         assert eventually(lambda: pool.transport.registered(pool._spares))
         time.sleep(3)
-        guard = psutil.Process(pool_of(bare)._guard.pid)
-        lasting = [psutil.Process(), guard, *guard.children()]
+        supervisor = psutil.Process(pool_of(bare)._supervisor.pid)
+        lasting = [psutil.Process(), supervisor, *supervisor.children()]
         memory = sum(process.memory_info().rss for process in lasting) / 2**20
-        return len(family(guard.pid)), sum(p.num_fds() for p in lasting), len(os.listdir(pool_of(bare).home)), memory
+        return (
+            len(family(supervisor.pid)),
+            sum(p.num_fds() for p in lasting),
+            len(os.listdir(pool_of(bare).home)),
+            memory,
+        )
 
     for _ in range(5):
         bare.restart()
@@ -130,7 +137,7 @@ def test_what_a_rank_started_ends_with_it(bare, eventually):
 def test_only_loopback_and_private_files(ranks):
     ranks.switch(tp=2).train(1)
     pool = pool_of(ranks)
-    sockets = [c for process in family(pool._guard.pid) for c in process.net_connections()]
+    sockets = [c for process in family(pool._supervisor.pid) for c in process.net_connections()]
     assert {c.laddr.ip for c in sockets if c.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
     keys = list(pool.home.glob("security/*.json"))
     assert keys and all('"curve_serverkey": "' in path.read_text() for path in keys)
@@ -144,7 +151,7 @@ def own_pool(tmp_path, monkeypatch):
     used = set()
 
     def own_pool():
-        used.add(pool := pools.pool_for("light:preload", Placement("cpu", 1).parent_environ(), [str(tmp_path)]))
+        used.add(pool := pools.pool_for("light:preload", Placement("cpu", 1).fork_server_environ(), [str(tmp_path)]))
         return pool
 
     yield own_pool
@@ -153,17 +160,16 @@ def own_pool(tmp_path, monkeypatch):
 
 
 def one_rank(pool):
-    group = Group(pool, Placement("cpu", 1))
-    group.join()
-    return lambda code: group.call("nbkit.runtime.rank.server:execute", "<test>", code, (), timeout=30)[0]
+    world = Placement("cpu", 1).start(pool)
+    return lambda code: world.call(server.execute, "<test>", code, (), timeout=30)[0]
 
 
-@pytest.mark.parametrize("which", [0, 1], ids=["warm parent", "controller"])
+@pytest.mark.parametrize("which", [0, 1], ids=["fork server", "controller"])
 def test_the_parent_or_the_controller_dies(own_pool, which, eventually):
     run = one_rank(pool := own_pool())
-    processes = family(pool._guard.pid)
-    victim = sorted(psutil.Process(pool._guard.pid).children(), key=lambda process: process.pid)[which]
-    with pytest.raises(RankError, match=r"warm parent .* or their controller, has ended"):
+    processes = family(pool._supervisor.pid)
+    victim = sorted(psutil.Process(pool._supervisor.pid).children(), key=lambda process: process.pid)[which]
+    with pytest.raises(RankError, match=r"fork server .* or their controller, has ended"):
         run(f"import os, time; os.kill({victim.pid}, 9); time.sleep(99)")
     assert eventually(lambda: not any(map(running, processes)) and not pool.home.exists())
     assert own_pool() is not pool
@@ -189,23 +195,22 @@ def test_a_parent_that_cannot_fork_starts_ranks_cold_and_then_expires(tmp_path, 
     (tmp_path / "spoilt.py").write_text(
         "import os\nIMPORTED = os.getpid(), os.environ['CUDA_VISIBLE_DEVICES']\ndef preload():\n    return False"
     )
-    pool = pools.pool_for("spoilt:preload", Placement("cuda", 1, ("3",)).parent_environ(), [str(tmp_path)])
-    group = Group(pool, Placement("cpu", 1))
-    group.join()
+    pool = pools.pool_for("spoilt:preload", Placement("cuda", 1, ("3",)).fork_server_environ(), [str(tmp_path)])
+    world = Placement("cpu", 1).start(pool)
     pool.keep_spares(1)
-    imported = group.call("nbkit.runtime.rank.server:execute", "<test>", "import spoilt; spoilt.IMPORTED", ())
-    assert imported == [(group.pids[0], "3")] and "does its own imports" in capsys.readouterr().out
+    imported = world.call(server.execute, "<test>", "import spoilt; spoilt.IMPORTED", ())
+    assert imported == [(world.pids[0], "3")] and "does its own imports" in capsys.readouterr().out
     monkeypatch.setattr(pools, "IDLE_SECONDS", 0.5)
     pool.renew()
     assert eventually(lambda: not pool._spares) and pool.alive
-    group.stop()
+    world.stop()
     assert eventually(lambda: not pool.alive and not pool.home.exists())
 
 
 def test_imports_that_outlast_the_idle_time_do_not_expire_the_pool(tmp_path, monkeypatch):
     (tmp_path / "sluggish.py").write_text("import time\ndef preload():\n    time.sleep(4)\n    return True")
     monkeypatch.setattr(pools, "IDLE_SECONDS", 2)
-    pool = pools.pool_for("sluggish:preload", Placement("cpu", 1).parent_environ(), [str(tmp_path)])
+    pool = pools.pool_for("sluggish:preload", Placement("cpu", 1).fork_server_environ(), [str(tmp_path)])
     overdue = pool._timer
     monkeypatch.undo()
     with contextlib.closing(pool):

@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from nbkit import Setup, SetupError
-from nbkit.runtime.placement import free_memory, place, usable_cores
+from nbkit.runtime.placement import place
+from nbkit.runtime.resources import free_memory, usable_cores
 
 GPUS = ("4", "5", "6", "GPU-7f")  # as CUDA_VISIBLE_DEVICES might list them
 
@@ -31,7 +32,7 @@ def test_gpus_are_picked_among_the_visible_ones():
 
 
 def test_the_imports_already_see_only_the_chosen_gpus_and_the_nccl_that_nbkit_can_watch():
-    environ = place([3, 1], 2, GPUS).parent_environ()
+    environ = place([3, 1], 2, GPUS).fork_server_environ()
     assert (environ["CUDA_VISIBLE_DEVICES"], environ["TORCH_DIST_USE_NCCL2"]) == ("GPU-7f,5", "0")
 
 
@@ -44,7 +45,7 @@ def test_a_switch_notices_shared_gpus_and_drops_a_reason_that_no_longer_holds():
 def test_auto_falls_back_to_the_cpu_and_hides_the_gpus(monkeypatch):
     placement = place("auto", 5, GPUS)
     assert placement.kind == "cpu" and "5 ranks need 5 GPUs and 4 can be seen" in placement.why
-    assert placement.parent_environ()["CUDA_VISIBLE_DEVICES"] == placement.environ(0)["CUDA_VISIBLE_DEVICES"] == ""
+    assert placement.fork_server_environ()["CUDA_VISIBLE_DEVICES"] == placement.environ(0)["CUDA_VISIBLE_DEVICES"] == ""
     monkeypatch.setenv("NBKIT_DEVICE", "CPU")
     assert (place("auto", 1, GPUS).kind, place("cuda", 1, GPUS).kind) == ("cpu", "cuda")
 
@@ -93,7 +94,7 @@ def test_a_cgroup_quota_above_us_bounds_the_cores(tmp_path, monkeypatch, members
 
 def test_ranks_share_the_usable_cores(launch, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    monkeypatch.setattr("nbkit.runtime.placement.usable_cores", lambda: 7)
+    monkeypatch.setattr("nbkit.runtime.resources.usable_cores", lambda: 7)
     assert launch(device="cpu").run("torch.get_num_threads()") == [3, 3]
 
 

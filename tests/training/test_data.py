@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from nbkit import Setup
-from nbkit.training.data import Feed
+from nbkit.training.data import BatchIterator
 
 SIZES = {"gradient_accumulation_steps": 1, "train_micro_batch_size_per_gpu": 1}
 
 
 def take(places, data):
-    feed = Feed(data, Setup("m"), SIZES, 1, places)
+    feed = BatchIterator(data, Setup("m"), SIZES, 1, places)
     examples = feed.next_step()[0]
     feed.step_taken({})
     return examples and examples[0][0][0]
@@ -45,5 +45,5 @@ def test_a_list_that_is_refilled_is_other_data():
 def test_a_step_that_failed_uses_no_examples():
     places, data = [], ["a", "b", "c"]
     take(places, data)
-    Feed(data, Setup("m"), SIZES, 1, places).next_step()
+    BatchIterator(data, Setup("m"), SIZES, 1, places).next_step()
     assert take(places, data) == "b"

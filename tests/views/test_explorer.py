@@ -18,7 +18,7 @@ from transformers import AutoConfig
 import nbkit
 from nbkit.engines.deepspeed.config import check_tp
 from nbkit.explorer import show
-from nbkit.models.info import Facts
+from nbkit.models.info import ModelInfo
 from nbkit.table.columns import COLUMNS
 from nbkit.table.frame import from_columns
 from nbkit.views.source import Switches
@@ -38,7 +38,7 @@ class FakeSource:
         self.may_finish = threading.Event()
         self.may_finish.set()
         known = {"heads": {"attention": 4}, "savable": ("lm_head", "norm"), "tp_refusal": ""}
-        self.facts = Facts(**{field.name: known.get(field.name, 0) for field in dataclasses.fields(Facts)})
+        self.info = ModelInfo(**{field.name: known.get(field.name, 0) for field in dataclasses.fields(ModelInfo)})
 
     def partitions(self):
         size = self.world_size
@@ -53,7 +53,7 @@ class FakeSource:
             setup=self.setup,
             world_size=self.world_size,
             world_sizes=[1, 2, 3, 4],
-            facts=self.facts,
+            info=self.info,
             can_step=True,
             notes=[],
             config={"stage": self.setup.stage},
@@ -66,7 +66,7 @@ class FakeSource:
         self.applied.append(dict(changes))
         size = changes.pop("world_size", self.world_size)
         setup = self.setup.replace(**changes)
-        check_tp(setup, size, self.facts)
+        check_tp(setup, size, self.info)
         self.setup, self.world_size = setup, size
 
 

@@ -14,6 +14,7 @@ from torch.nn import Module, Parameter
 
 from ...errors import SetupError
 
+__tracebackhide__ = True
 # These layers reorder or transpose what they split, and their metadata does not always say so.
 _REORDERING_LAYERS = ("Yuan_LinearLayer", "Yuan_LinearAllreduce", "conv_LinearLayer", "Conv_LinearALlreduce")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ...config.setup import OFFLOAD_KEYS, Amount, Count, Setup, offload_device, validated
 from ...errors import SetupError, one_of
-from ...models.info import Facts
+from ...models.info import ModelInfo
 from .config_changes import ASKED, describe, differences
 from .config_file import leaves, put
 
@@ -46,12 +46,12 @@ def learning_rate(setup: Setup) -> float:
     return next((rate for rate in rates if rate is not None), LR)
 
 
-def check_tp(setup: Setup, world_size: int, facts: Facts) -> None:
+def check_tp(setup: Setup, world_size: int, info: ModelInfo) -> None:
     if setup.tp == 1:
         return
-    if facts.tp_refusal and not _own_tp_rules(setup):
-        raise SetupError(f"tp={setup.tp} is refused: {facts.tp_refusal}")
-    heads = facts.heads
+    if info.tp_refusal and not _own_tp_rules(setup):
+        raise SetupError(f"tp={setup.tp} is refused: {info.tp_refusal}")
+    heads = info.heads
     for kind, count in heads.items():
         if count % setup.tp:
             valid = [n for n in range(1, count + 1) if not any(other % n for other in heads.values())]
@@ -76,9 +76,9 @@ class Resolved:
     The adjustments come from comparing the two configs at the end, so a change is listed even if it gives no reason.
     """
 
-    def __init__(self, setup: Setup, facts: Facts, world_size: int, on_gpu: bool) -> None:
-        check_tp(setup, world_size, facts)
-        self._setup, self._facts = setup, facts
+    def __init__(self, setup: Setup, info: ModelInfo, world_size: int, on_gpu: bool) -> None:
+        check_tp(setup, world_size, info)
+        self._setup, self._info = setup, info
         self.config: dict[str, Any] = copy.deepcopy(setup._config)
         self._reasons: dict[str, str] = {}  # by dotted key
         self._summaries: dict[str, str] = {}  # by section: one sentence in place of a list of its changes
@@ -248,7 +248,7 @@ class Resolved:
         self._fill("scheduler.params.total_num_steps", TOTAL_STEPS, "a notebook's run has no planned length")
 
     def _thresholds(self) -> None:
-        facts, hidden = self._facts, self._facts.hidden_size
+        info, hidden = self._info, self._info.hidden_size
         trainers = {  # the Trainer's formulas
             "reduce_bucket_size": hidden * hidden,
             "stage3_prefetch_bucket_size": int(0.9 * hidden * hidden),
@@ -258,31 +258,31 @@ class Resolved:
             self._fill(f"zero_optimization.{key}", value)
         if self._setup.deepspeed is not None or self._setup.stage == 0:
             return
-        scaled = {"reduce_bucket_size": min(max(facts.numel // 2, 2), 500_000_000)}
+        scaled = {"reduce_bucket_size": min(max(info.numel // 2, 2), 500_000_000)}
         if self._setup.stage == 3:
-            window = min(facts.numel // 4, 1_000_000_000)
+            window = min(info.numel // 4, 1_000_000_000)
             scaled = trainers | scaled | {"stage3_max_live_parameters": window, "stage3_max_reuse_distance": window}
-            scaled["stage3_param_persistence_threshold"] = min(10 * hidden, facts.largest // 4)
+            scaled["stage3_param_persistence_threshold"] = min(10 * hidden, info.largest // 4)
             self._summaries["zero_optimization"] = (
                 "Stage 3's thresholds are scaled to the model, so that it is really partitioned."
             )
         self.config["zero_optimization"] |= scaled
 
     def _tensor_parallel(self) -> None:
-        setup, facts = self._setup, self._facts
+        setup, info = self._setup, self._info
         if setup.tp == 1:
             if self._get("tensor_parallel.autotp_size") not in (None, 0):
                 self._set("tensor_parallel.autotp_size", 0, self._asked("tp") or "0 turns AutoTP off")
             return
         self._set("tensor_parallel.autotp_size", setup.tp, self._asked("tp"))
-        if facts.tied:
+        if info.tied:
             self._set("tensor_parallel.vocab_parallel_lm_head", False, "a split tied head returns split logits")
         if setup.lora:
             self._remove("tensor_parallel.preset_model", "its rules would split the modules that have adapters")
-            rules = {"use_default_specs": False, "layer_specs": copy.deepcopy(list(facts.tp_specs))}
+            rules = {"use_default_specs": False, "layer_specs": copy.deepcopy(list(info.tp_specs))}
             self.config["tensor_parallel"]["partition_config"] = rules
             self._summaries["tensor_parallel.partition_config"] = (
-                f"tensor_parallel.partition_config leaves {', '.join(facts.tp_whole) or 'nothing'} unsplit: "
+                f"tensor_parallel.partition_config leaves {', '.join(info.tp_whole) or 'nothing'} unsplit: "
                 "AutoTP deletes the adapters of a module that it splits."
             )
 

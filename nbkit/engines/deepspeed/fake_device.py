@@ -13,6 +13,7 @@ from deepspeed.accelerator import get_accelerator
 from torch.utils._pytree import tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+__tracebackhide__ = True
 _ON_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _registrations: list[Any] = []  # torch drops a library's kernels with its last reference
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
+__tracebackhide__ = True
 _COLLECTIVES = ("all_gather", "all_gather_into_tensor", "all_reduce", "broadcast", "reduce", "reduce_scatter_tensor")
 ADJUSTMENT = (
     "DeepSpeed's reduce-scatter gets a copy of its input: over gloo, stage 3 would otherwise step with one rank's "
@@ -43,7 +44,7 @@ def install() -> None:
         setattr(dist, name, _staged(getattr(dist, name)))
 
 
-def mend_deepspeeds() -> None:
+def patch_reduce_scatter() -> None:
     """Its own staging copies the input back last, over stage 3's reduced gradients, which are a view of the input."""
     from deepspeed.comm.torch import TorchBackend
 

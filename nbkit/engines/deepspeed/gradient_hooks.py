@@ -12,6 +12,7 @@ from ...table.rows import unscaled
 from . import gradients
 from .optimizers import elements, optimizer_ranges
 
+__tracebackhide__ = True
 _keeping = False
 
 

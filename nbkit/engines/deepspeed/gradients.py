@@ -1,4 +1,4 @@
-"""Record which engines' gradients are complete, and the copies that were kept. `worker/gradients.py` writes both."""
+"""Record which engines' gradients are complete, and the copies that were kept. `gradient_hooks` writes both."""
 
 import weakref
 

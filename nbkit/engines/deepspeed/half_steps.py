@@ -9,6 +9,7 @@ from typing import Any
 from ...errors import SetupError
 from ...runtime.rank import serving
 
+__tracebackhide__ = True
 HALF_STEP = (
     "This engine was left in the middle of a step, by an interrupt or an error, so further training would be wrong. "
     "Its table and weights can still be read. Call `restart()` to train again."

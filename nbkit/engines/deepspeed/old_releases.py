@@ -13,6 +13,7 @@ from unittest import mock
 
 from packaging.version import Version
 
+__tracebackhide__ = True
 CURRENT = Version("0.20")
 ADJUSTMENT = (
     "This DeepSpeed is imported without its op probes and Triton kernels, and its explicit gathers wait for every "

@@ -1,28 +1,22 @@
-"""Prepare the warm parent, and then each rank."""
+"""Import and patch the libraries in the fork server, and then connect DeepSpeed on each rank."""
 
 import collections
 import contextlib
 import ctypes
-import dis
-import functools
 import importlib
 import importlib.metadata
-import itertools
 import logging
 import os
 import sys
-import traceback
-import types
 import warnings
 from collections.abc import Iterator
-from typing import Any
 from unittest import mock
 
-from ...runtime.pickling import NAMESPACE
+from ...runtime.rank.namespace import NAMESPACE
 from . import old_releases
 
-_WORKER = ("build", "inspection", "plan", "reference", "schema", "script", "staging", "survey", "train")
-# What every build would import late. Only speed depends on these, and a pinned release lacks some.
+__tracebackhide__ = True
+# Every build would import these after the fork. Only speed depends on them, and an older release lacks some.
 _LATE = (
     "accelerate",
     "deepspeed.comm.mori",
@@ -40,7 +34,7 @@ _LATE_ON_CPU = ("deepspeed.module_inject.auto_ep_layer",)  # it defines Triton k
 
 
 def _cuda_initialised() -> bool:
-    """Ask the driver, because torch does not know of every library that calls it."""
+    """Return whether CUDA has started. This asks the driver, because other libraries call it without torch."""
     try:
         return ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0
     except OSError:
@@ -78,29 +72,27 @@ def _import_and_patch() -> None:
     import deepspeed
     import transformers
 
-    from ...runtime.rank import gpu_memory
-    from . import autotp, gradient_hooks, half_steps
-
     # Without this, joining a group on the CPU probes every op and compiles one for about a minute.
     deepspeed.ops.__compatible_ops__ = collections.defaultdict(bool)
     deepspeed.utils.logger.setLevel(logging.WARNING)
     transformers.logging.disable_progress_bar()
-    for module in _WORKER:
-        importlib.import_module(f"nbkit.worker.{module}")
+
+    from ...models import analyze  # noqa: F401
+    from ...runtime.rank import gpu_memory
+    from ...table import on_rank  # noqa: F401
+    from ...training import script, step  # noqa: F401
+    from . import build, config_check, hooks  # noqa: F401
+
     if "peft==" in os.environ.get("NBKIT_PINS", ""):
         importlib.import_module("peft")  # a pin that cannot be imported is refused before any rank starts
-    _rehearse()
-    # DeepSpeed's calls, not the user's.
+    _warm_caches()
+    # These warnings are about DeepSpeed's calls, not the user's.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
-    _record_engines(deepspeed.DeepSpeedEngine)
-    autotp.record_layouts()
-    gradient_hooks.watch(deepspeed.DeepSpeedEngine)
-    half_steps.watch(deepspeed.DeepSpeedEngine)
-    _announce_compiling(deepspeed.ops.op_builder.builder.OpBuilder)
+    hooks.install()
     gpu_memory.remember_peak()
 
 
-def _rehearse() -> None:
+def _warm_caches() -> None:
     """Fill the libraries' caches once, rather than on every rank."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
@@ -120,40 +112,6 @@ def _rehearse() -> None:
             AutoModelForCausalLM.from_config(AutoConfig.for_model(family, num_hidden_layers=1))
 
 
-def _binders() -> list[types.CodeType]:
-    """The running code that assigns a global `engine` of its own."""
-    codes = [frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_globals is NAMESPACE]
-    stores = {("STORE_NAME", "engine"), ("STORE_GLOBAL", "engine")}
-    return [code for code in codes if any((i.opname, i.argrepr) in stores for i in dis.get_instructions(code))]
-
-
-def _record_engines(engine_class: Any) -> None:
-    construct, serials = engine_class.__init__, itertools.count()
-
-    @functools.wraps(construct)
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        self.nbkit_serial, self.nbkit_binders = next(serials), _binders()
-        earlier = getattr(NAMESPACE.get("engine"), "__dict__", {}).get("nbkit_binders", ())
-        # A script that calls its policy `engine` must not find its teacher there. Otherwise the name is ours, and is
-        # set first, so that a half-built engine can be looked at.
-        if not set(map(id, earlier)) & set(map(id, self.nbkit_binders)):
-            NAMESPACE["engine"] = self
-        construct(self, *args, **kwargs)
-
-    engine_class.__init__ = __init__
-
-
-def _announce_compiling(builder_class: Any) -> None:
-    load = builder_class.jit_load
-
-    @functools.wraps(load)
-    def jit_load(self: Any, *args: Any, **kwargs: Any) -> Any:
-        print(f"Compiling DeepSpeed's {self.name} op, which takes minutes the first time.", flush=True)
-        return load(self, *args, **kwargs)
-
-    builder_class.jit_load = jit_load
-
-
 def connect(kind: str, pinned: list[str]) -> tuple[dict[str, str], list[str]]:
     """Give DeepSpeed the process group. Returns the versions that this rank really imported, and adjustments."""
     import deepspeed
@@ -170,7 +128,7 @@ def connect(kind: str, pinned: list[str]) -> tuple[dict[str, str], list[str]]:
     if kind == "sim" or (shared_gpu and old):
         gloo_copies.install()
     elif shared_gpu:
-        gloo_copies.mend_deepspeeds()
+        gloo_copies.patch_reduce_scatter()
         adjustments.append(gloo_copies.ADJUSTMENT)
     deepspeed.init_distributed(dist.get_backend())
     NAMESPACE["deepspeed"] = deepspeed

@@ -12,6 +12,8 @@ import torch.distributed as dist
 from deepspeed import DeepSpeedEngine
 from deepspeed.runtime.zero.partitioned_param_coordinator import PartitionedParameterCoordinator
 
+__tracebackhide__ = True
+
 
 class _Event(NamedTuple):
     time: float

@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 
 from ..messages import NCCL, Key, State
-from ..pickling import is_users
 from . import tracebacks, waits
+from .namespace import is_users
 
 # gloo and NCCL each have a recorder, with the same format. A CPU build of torch has only the first.
 _DUMP_FUNCTIONS = {"": "_dump_fr_trace", NCCL: "_dump_nccl_trace"}

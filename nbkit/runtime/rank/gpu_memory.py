@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from ..messages import GpuMemory
+
 _earlier_peak = 0  # the highest peak before a reset
 
 
@@ -26,10 +28,6 @@ def peak() -> int:
     return max(_earlier_peak, torch.cuda.max_memory_allocated())
 
 
-def read() -> dict[str, Any] | None:
-    """Return the GPU's name and its bytes: total, free, allocated and peak. Returns None if CUDA is not in use."""
-    if not torch.cuda.is_initialized():
-        return None
+def read() -> GpuMemory:
     free, total = torch.cuda.mem_get_info()
-    allocated = torch.cuda.memory_allocated()
-    return {"name": torch.cuda.get_device_name(), "total": total, "free": free, "allocated": allocated, "peak": peak()}
+    return GpuMemory(torch.cuda.get_device_name(), total, free, torch.cuda.memory_allocated(), peak())

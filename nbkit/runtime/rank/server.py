@@ -1,4 +1,4 @@
-"""Inside a rank: become an ipyparallel engine, join the process group and answer requests."""
+"""Serve the kernel inside a rank: register with ipyparallel, join the process group and answer requests."""
 
 import ast
 import contextlib
@@ -6,14 +6,13 @@ import datetime
 import importlib
 import os
 import pickle
-import pkgutil
 import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import ipykernel.debugger  # noqa: F401  # an engine would import it after the fork
+import ipykernel.debugger  # noqa: F401  # ipyparallel would import it after the fork
 import torch
 import torch.distributed as dist
 from ipykernel.iostream import OutStream
@@ -22,9 +21,9 @@ from IPython import get_ipython
 from IPython.display import publish_display_data
 
 from .. import pickling
-from ..messages import Failure, Joined, Reply
-from ..pickling import NAMESPACE
+from ..messages import Failure, Joined, JoinOrder, Reply
 from . import collectives, serving, streams, tracebacks, waits
+from .namespace import MAIN, NAMESPACE, remember_source
 
 FOREVER = datetime.timedelta(days=365)  # the watchdog decides what is stuck, not a clock
 CHUNK = 2**28  # zmq cannot encrypt a frame of several GiB
@@ -45,13 +44,13 @@ def _gpu_failed(failure: Failure) -> bool:
     return False
 
 
-class RankEngine(IPEngine):
+class RankServer(IPEngine):
     def redirect_output(self, iopub_socket: Any) -> None:
         # Descriptor 1 is this rank's log. It stays readable through this handle if its folder is removed.
         self._native_log = open("/proc/self/fd/1", "rb+", buffering=0)  # noqa: SIM115
         for name, stream in (("stdout", streams.stdout), ("stderr", streams.stderr)):
             stream.target = OutStream(self.session, iopub_socket, name, watchfd=False)
-        self.kernel.control_handlers["nbkit_request"] = self._answer_aside
+        self.kernel.control_handlers["nbkit_request"] = self._answer_on_control_thread
         self.kernel.shell.user_ns["serve"] = self._serve
         self.kernel.shell.display_pub.register_hook(self._note_display)
 
@@ -60,23 +59,24 @@ class RankEngine(IPEngine):
         streams.stdout.used = True
         return message
 
-    def _answer_aside(self, stream: Any, ident: Any, request: dict) -> None:
-        """Runs on the control thread, so it answers while the main thread is blocked."""
+    def _answer_on_control_thread(self, stream: Any, ident: Any, request: dict) -> None:
+        """Call the request's function and send its result, even while the main thread is blocked."""
         try:
-            value = pkgutil.resolve_name(request["content"]["target"])()
+            value = pickle.loads(request["buffers"][0])()
         except Exception:  # the main thread may be changing what it reads
             value = None
         self.session.send(stream, "nbkit_reply", {}, request, ident, buffers=[pickle.dumps(value)])
 
     def _serve(self, request: bytes, limit: float) -> list[bytes]:
+        """Call the request's function. Returns a pickled `Reply`, followed by the chunks of the pickled result."""
         serving.current = serving.Request()
         for stream in (streams.stdout, streams.stderr):
             stream.begin()
             stream.target.set_parent(self.kernel.get_parent("shell"))
         failure, value = None, b""
         try:
-            target, args = pickle.loads(request)
-            result = pkgutil.resolve_name(target)(*args) if target else None
+            function, args = pickle.loads(request)
+            result = function(*args) if function else None
             collectives.finish_collectives()
             try:
                 value = pickling.for_kernel(result, limit)
@@ -87,7 +87,7 @@ class RankEngine(IPEngine):
                 ) from None
         except BaseException as error:
             serving.current.interrupted = isinstance(error, KeyboardInterrupt)
-            failure = tracebacks.describe(error)
+            failure = tracebacks.describe(error, serving.current.runs_users_code)
         streams.stdout.native.flush()
         if native := streams.read_native(self._native_log):
             streams.stdout.write(native)
@@ -99,12 +99,13 @@ class RankEngine(IPEngine):
 
 
 def start(home: Path, ident: int) -> None:
-    RankEngine.launch_instance(
+    """Register with the controller, and serve requests until this process is killed."""
+    RankServer.launch_instance(
         [
             f"--profile-dir={home}",
             f"--IPEngine.id={ident}",
-            "--IPEngine.enable_nanny=False",  # it starts a cold interpreter for each engine
-            "--IPEngine.max_heartbeat_misses=0",  # the guard ends us if the controller dies
+            "--IPEngine.enable_nanny=False",  # it starts a cold interpreter for each process
+            "--IPEngine.max_heartbeat_misses=0",  # the supervisor ends this process if the controller dies
             "--IPEngine.wait_for_url_file=60",
             "--HistoryManager.enabled=False",
             "--timeout=60",
@@ -120,14 +121,15 @@ def _file_store(path: str, world_size: int) -> Any:
     return dist.FileStore(f"/proc/{os.getpid()}/fd/{descriptor}", world_size)
 
 
-def join(environ: dict[str, str], cwd: str, path: list[str], store: Any, backend: str, gpu: int | None) -> Joined:
-    """Take on the kernel's environment as it is now, and form the process group in `store`, or a file's path."""
+def join(order: JoinOrder, store: Any) -> Joined:
+    """Take on the kernel's surroundings as they are now, and form the process group. `store` may be a file's path."""
+    environ, backend, gpu = order.environ, order.backend, order.gpu
     os.environ.clear()
     os.environ.update(environ)
-    os.chdir(cwd)
-    sys.path[:] = path
+    os.chdir(order.directory)
+    sys.path[:] = order.path
     sys.argv[:] = [""]
-    sys.modules["__main__"] = pickling.MAIN
+    sys.modules["__main__"] = MAIN
     importlib.invalidate_caches()
     warnings.formatwarning = tracebacks.format_warning
     torch.set_num_threads(int(environ["OMP_NUM_THREADS"]))
@@ -152,20 +154,27 @@ def join(environ: dict[str, str], cwd: str, path: list[str], store: Any, backend
 
 
 def _evaluate(source: str, filename: str) -> Any:
-    pickling.remember_source(filename, source.splitlines(keepends=True))
+    """Run code in the rank's namespace, and return the value of its last expression."""
+    remember_source(filename, source.splitlines(keepends=True))
     tree = ast.parse(source, filename)
-    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+    last = tree.body[-1] if tree.body else None
+    if not isinstance(last, ast.Expr):
+        exec(compile(tree, filename, "exec"), NAMESPACE)
+        return None
+    tree.body.pop()
     exec(compile(tree, filename, "exec"), NAMESPACE)
-    return eval(compile(ast.Expression(last.value), filename, "eval"), NAMESPACE) if last else None  # type: ignore[attr-defined]
+    return eval(compile(ast.Expression(last.value), filename, "eval"), NAMESPACE)
 
 
 def execute(filename: str, work: str | Callable, args: tuple) -> Any:
     """Call a function, or run code and return its last expression."""
+    serving.current.runs_users_code = True
     return _evaluate(work, filename) if isinstance(work, str) else work(*args)
 
 
 def execute_cell(filename: str, source: str, push: dict[str, Any], pull: list[str]) -> list[Any]:
     """Run code as a notebook would: its last expression and its figures are shown, not returned."""
+    serving.current.runs_users_code = True
     shell = get_ipython()
     NAMESPACE.update(push)
     NAMESPACE.setdefault("get_ipython", get_ipython)

@@ -1,10 +1,11 @@
-"""The request that this rank is serving."""
+"""Note facts about the request that this rank is serving."""
 
 from dataclasses import dataclass
 
 
 @dataclass
 class Request:
+    runs_users_code: bool = False
     interrupted: bool = False  # set when it ends with a KeyboardInterrupt
 
 

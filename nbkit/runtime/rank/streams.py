@@ -1,4 +1,4 @@
-"""A rank's stdout and stderr: live, but never faster than a notebook can take them."""
+"""Pass on a rank's stdout and stderr live, but never faster than a notebook can show them."""
 
 import io
 import os
@@ -14,7 +14,7 @@ _GLOO_GREETING = re.compile(r"\[Gloo\] Rank \d+ is connected to .*\n")  # torch 
 
 
 class Stream(io.TextIOBase):
-    """Stands in for `sys.stdout` from before the imports, so that every log handler writes through it."""
+    """A replacement for `sys.stdout`. It is installed before the imports, so every log handler writes through it."""
 
     encoding = "utf-8"
 
@@ -24,6 +24,7 @@ class Stream(io.TextIOBase):
         self.begin()
 
     def begin(self) -> None:
+        """Start a request, with a full allowance of characters."""
         self.used = False
         self._allowance, self._since, self._dropped, self._tail = float(BURST), time.monotonic(), 0, ""
 
@@ -45,6 +46,7 @@ class Stream(io.TextIOBase):
         return len(text)
 
     def _resume(self) -> None:
+        """Write the end of what was left out, and how much that was."""
         if self._dropped > TAIL:
             self._tail = self._tail.partition("\n")[2] or self._tail
             self.target.write(f"\n… {self._dropped - len(self._tail):,} characters of output left out …\n")

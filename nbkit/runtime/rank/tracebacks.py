@@ -1,21 +1,25 @@
-"""A rank's stack and exceptions as short text."""
+"""Shorten a rank's stacks and exceptions into text.
+
+A module whose functions only pass calls on sets `__tracebackhide__ = True`, as for pytest, and its frames are left out.
+"""
 
 import faulthandler
+import linecache
 import os
 import re
 import sys
 import threading
 import traceback
-from pathlib import Path
 
+from ...errors import SetupError
 from ..messages import Failure
-from ..pickling import is_users
+from .namespace import PACKAGE_FOLDER, is_users
 
 MESSAGE_LIMIT = 20_000
 FRAME_LIMIT = 50
-_PLUMBING = re.compile(  # frames that only pass a call on
-    r"nbkit/processes/|nbkit/worker/(start|sim|staging|old_deepspeed|gradients|half_steps|trace|script)\.py"
-    r"|torch/utils/_contextlib|torch/_dynamo/eval_frame|deepspeed/utils/nvtx|c10d_logger"
+_RUNTIME = f"{PACKAGE_FOLDER / 'runtime'}/"
+_LIBRARY_WRAPPERS = re.compile(
+    r"torch/utils/_contextlib|torch/_dynamo/eval_frame|deepspeed/utils/nvtx|c10d_logger"
     r"|torch/nn/modules/module.py:(_wrapped_call_impl|_call_impl|inner)$"
 )
 
@@ -23,7 +27,7 @@ _PLUMBING = re.compile(  # frames that only pass a call on
 def _short(filename: str) -> str:
     if "/ipykernel_" in filename:
         return "<notebook>"
-    roots = [f"{root}/" for root in (*sys.path, Path(__file__).parents[2]) if filename.startswith(f"{root}/")]
+    roots = [f"{root}/" for root in (*sys.path, PACKAGE_FOLDER.parent) if filename.startswith(f"{root}/")]
     return filename.removeprefix(max(roots, key=len, default=""))
 
 
@@ -48,29 +52,39 @@ def stack_of(thread: threading.Thread) -> list[traceback.FrameSummary]:
     ]
 
 
+def _is_nbkits_work(filename: str) -> bool:
+    return filename.startswith(f"{PACKAGE_FOLDER}/") and not filename.startswith(_RUNTIME)
+
+
 def users_line(stack: list[traceback.FrameSummary]) -> str:
-    """The innermost line of the user's own code; failing that, the outermost of nbkit's work."""
-    own = [f for f in stack if is_users(f.filename)] or [f for f in reversed(stack) if "nbkit/worker/" in f.filename]
+    """Return the innermost line of the user's own code; if there is none, the outermost line of nbkit's work."""
+    own = [frame for frame in stack if is_users(frame.filename)]
+    own = own or [frame for frame in reversed(stack) if _is_nbkits_work(frame.filename)]
     return f"{_short(own[0].filename)}, line {own[0].lineno}: {own[0].line}" if own else ""
 
 
 def _frames(error: BaseException) -> str:
-    kept = [
-        traceback.FrameSummary(_short(f.filename), f.lineno, f.name, line=f.line)
-        for f in traceback.extract_tb(error.__traceback__)
-        if not _PLUMBING.search(f"{f.filename}:{f.name}")
-    ]
+    kept = []
+    for frame, line_number in traceback.walk_tb(error.__traceback__):
+        file, name = frame.f_code.co_filename, frame.f_code.co_name
+        is_hidden = frame.f_globals.get("__tracebackhide__") or file.startswith(_RUNTIME)
+        if not is_hidden and not _LIBRARY_WRAPPERS.search(f"{file}:{name}"):
+            line = linecache.getline(file, line_number, frame.f_globals).strip()
+            kept.append(traceback.FrameSummary(_short(file), line_number, name, line=line))
     lines = traceback.format_list(kept)
     if len(lines) > FRAME_LIMIT:
         lines[FRAME_LIMIT // 2 : -FRAME_LIMIT // 2] = [f"  … {len(lines) - FRAME_LIMIT} frames left out …\n"]
     return "Traceback (most recent call last):\n" + "".join(lines) if lines else ""
 
 
-def describe(error: BaseException) -> Failure:
+def describe(error: BaseException, in_users_code: bool) -> Failure:
+    """Return an exception as text, with its direct cause."""
+    linecache.checkcache()  # the user may have edited a file since it was last quoted
     text = _frames(error)
-    if cause := error.__cause__ or (None if error.__suppress_context__ else error.__context__):
+    cause = error.__cause__ if error.__suppress_context__ else error.__context__
+    if cause:
         text = f"{_frames(cause)}{type(cause).__name__}: {str(cause)[:MESSAGE_LIMIT]}\n\nThat led to:\n\n{text}"
     message = "\n".join([str(error), *getattr(error, "__notes__", [])])
     if len(message) > MESSAGE_LIMIT:
         message = f"{message[:MESSAGE_LIMIT]} … ({len(message):,} characters)"
-    return Failure(type(error).__name__, message, text)
+    return Failure(type(error).__name__, message, text, is_refusal=isinstance(error, SetupError) and not in_users_code)

@@ -1,4 +1,4 @@
-"""`tests/cluster/lab .venv/bin/python tests/cluster/on_hosts/bench.py`: a switch beside the first launch, on 2 hosts."""
+"""Time a switch beside the first launch, on 2 hosts. Run it under `tests/cluster/lab`."""
 
 import statistics
 import time

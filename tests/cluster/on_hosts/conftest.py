@@ -27,7 +27,8 @@ class Lab:
         for pid in self.run("ip", "netns", "pids", host).split():
             with contextlib.suppress(psutil.Error):
                 command = " ".join((process := psutil.Process(int(pid))).cmdline())
-                found += [process] * ("nbkit.processes" in command or command == "sleep 99")
+                if "-m nbkit." in command or command == "sleep 99":
+                    found.append(process)
         return found
 
     def leftovers(self):

@@ -9,7 +9,7 @@ import pytest
 
 import nbkit
 
-PAGE = (Path(__file__).parents[2] / "docs" / "clusters.md").read_text()
+PAGE = (Path(__file__).parents[3] / "docs" / "clusters.md").read_text()
 EXAMPLES = re.findall(r"nbkit\.launch\(.*", "\n".join([PAGE, inspect.getdoc(nbkit.SSH), inspect.getdoc(nbkit.Slurm)]))
 HERE = {"gpu1": "alpha", "me@": "root@", "gpu2": "beta", "~/venv/bin/python": sys.executable, "~/project": "~"}
 HERE |= {"16,": "4,", "node=8": "node=2", "task=4": "task=1", "400G": "1M"}
