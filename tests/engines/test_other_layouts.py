@@ -91,7 +91,8 @@ net = torch.nn.ModuleDict({name: torch.nn.Linear(4, 4) for name in ("actor", "cr
 engines = []
 for name, stage in (("actor", 1), ("critic", 3)):
     config = {"train_batch_size": 2, "zero_optimization": {"stage": stage, "reduce_bucket_size": 100}}
-    engines.append(deepspeed.initialize(model=net[name], optimizer=torch.optim.AdamW(net[name].parameters()), config=config))
+    optimizer = torch.optim.AdamW(net[name].parameters())
+    engines.append(deepspeed.initialize(model=net[name], optimizer=optimizer, config=config))
 """
 
 

@@ -25,16 +25,17 @@ None
 """
 FUSED = """
 from deepspeed.module_inject.layers import GateUpPack_LinearLayer
-fused = GateUpPack_LinearLayer(torch.nn.Linear(4, 8, bias=False), deepspeed.utils.groups.get_tensor_model_parallel_group())
+group = deepspeed.utils.groups.get_tensor_model_parallel_group()
+fused = GateUpPack_LinearLayer(torch.nn.Linear(4, 8, bias=False), group)
 """
 SKIPPED_LAYER = """
 net = torch.nn.ModuleList([torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)])
 net.forward = lambda x, both: (net[1](net[0](x)) if both else net[0](x)).sum()
 config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3, "reduce_bucket_size": 5000}}
 deepspeed.initialize(model=net, optimizer=torch.optim.AdamW(net.parameters()), config=config)
-engine.backward(engine(torch.ones(4), True))
+engine.backward(engine(torch.ones(1, 4), True))
 engine.step()
-engine.backward(engine(torch.ones(4), False))
+engine.backward(engine(torch.ones(1, 4), False))
 """
 
 
