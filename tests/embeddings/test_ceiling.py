@@ -45,6 +45,7 @@ def test_training_the_hidden_state_reaches_the_ceiling_and_no_further(kind):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_real_base_model():
     base = embeddings.untrained_tokens("HuggingFaceTB/SmolLM2-135M").set_index("token")
     assert base.loc["<|im_end|>"].id == 2 and base.loc["<|im_end|>"].ceiling == pytest.approx(0.176, abs=0.003)

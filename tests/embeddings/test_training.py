@@ -120,6 +120,7 @@ WARM_UP = {"warmup_num_steps": 3, "warmup_type": "linear", "total_num_steps": ST
             lambda weights: torch.optim.SGD(weights, 0.02, momentum=0.9, weight_decay=0.5),
             None,
             id="SGD",
+            marks=pytest.mark.long,
         ),
     ],
 )
