@@ -17,7 +17,8 @@ import pandas as pd
 from tqdm import tqdm
 
 from . import magic
-from .config.setup import Amount, Count, Index, Setup, validated
+from .config.setup import Setup
+from .config.validate import Amount, Count, Index, validated
 from .errors import RankError, SetupError, name_ranks, one_of, suggest
 from .preflight import preflight
 from .runtime import interrupts

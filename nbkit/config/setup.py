@@ -3,50 +3,27 @@
 import copy
 import dataclasses
 import functools
-import numbers
 import os
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, Field
 
 from ..engines.deepspeed.config_file import own_copy, read_config
 from ..errors import SetupError, suggest
 from ..models.presets import SHAPES, shape
 from ..models.tiny_models import TINY, tiny
 from .cache import cache_root
+from .validate import Amount, AnyCase, Count, Index, Whole, validated
 
-
-def _whole(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("it should be a number")
-    whole = isinstance(value, numbers.Integral) or (isinstance(value, str) and value.strip().isdecimal())
-    return int(value) if whole else value
-
-
-_Whole = BeforeValidator(_whole)
-_Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-Count = Annotated[int, Field(ge=1), _Whole]
-Index = Annotated[int, Field(ge=0, lt=2**31), _Whole]
-Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Stage = Annotated[Literal[0, 1, 2, 3], _Whole]
-Offload = Annotated[Literal["none", "optimizer", "parameters", "both"], _Lower]
-Dtype = Annotated[Literal["fp32", "bf16", "fp16"], _Lower]
+Stage = Annotated[Literal[0, 1, 2, 3], Whole]
+Offload = Annotated[Literal["none", "optimizer", "parameters", "both"], AnyCase]
+Dtype = Annotated[Literal["fp32", "bf16", "fp16"], AnyCase]
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 _OFFLOADS = {(False, False): "none", (True, False): "optimizer", (False, True): "parameters", (True, True): "both"}
 # For each thing that can be offloaded: its section in DeepSpeed's config, and the flag that older configs use.
 OFFLOAD_KEYS = {"optimizer": ("offload_optimizer", "cpu_offload"), "parameters": ("offload_param", "cpu_offload_param")}
-_adapter = functools.cache(TypeAdapter)
-
-
-def validated(name: str, value: Any, kind: Any) -> Any:
-    """`value` as a `kind`, or a SetupError that names the valid values."""
-    try:
-        return _adapter(kind).validate_python(value)
-    except ValidationError as error:
-        reason = error.errors()[-1]["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-        raise SetupError(f"{name}={value!r} is not valid: {reason}.") from None
 
 
 def _call(name: str, arguments: dict[str, Any], *first: str) -> str:

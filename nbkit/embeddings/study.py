@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any
 import filelock
 import pandas as pd
 
-from ..config.setup import Amount, Count, Index, Lora, Setup, validated
+from ..config.setup import Lora, Setup
+from ..config.validate import Amount, Count, Index, validated
 from ..errors import SetupError, suggest
 from ..preflight import preflight
 from ..runtime.placement import Placement, choose

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..config.setup import Amount, Count, Setup, validated
+from ..config.setup import Setup
+from ..config.validate import Amount, Count, validated
 from ..engines.deepspeed.config import BATCH_KEYS, learning_rate
 
 _FROM_THE_TRAINER = (*BATCH_KEYS, "gradient_clipping")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from ..config.setup import Count, validated
+from ..config.validate import Count, validated
 from ..engines.deepspeed import accelerate_file, config_file
 from ..errors import Finding, SetupError
 from ..runtime.remote import RankModule

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 import pandas as pd
 
-from ..config.setup import Count, Setup, validated
+from ..config.setup import Setup
+from ..config.validate import Count, validated
 from ..errors import SetupError
 from ..runtime.remote import RankModule
 from ..start import helper_rank

@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from pydantic import ByteSize, Field
 
-from ..config.setup import validated
+from ..config.validate import validated
 from ..errors import byte_unit, format_bytes
 from .figure import Picture, completed, panels, plain
 from .style import KINDS, PLAN_NOTE

@@ -1,4 +1,4 @@
-"""Give each rank and each kind of memory one colour in every picture, and format bytes."""
+"""Give each rank and each kind of memory one colour in every picture."""
 
 # Okabe–Ito
 RANK_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#999999")

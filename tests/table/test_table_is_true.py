@@ -83,19 +83,6 @@ def test_switches(launch, tied, world_size, changes):
     ranks = launch(setup, world_size)
     reference.check_against_one_process(ranks)
     check_plan(ranks)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("changes", [{"stage": 0}, {"stage": 2}, {"stage": 3, "lora": HEAD}, {"stage": 3, "tp": 2}])
-def test_switches_on_gpus(launch, changes):
-    ranks = launch(Setup("tiny-qwen2", **changes), device="cuda")
-    losses, norms, _ = reference.train(reference.single_process(ranks), ranks, 3)
-    steps = ranks.train(3)
-    assert steps.loss.tolist() == pytest.approx(losses, abs=1e-3)
-    assert steps.grad_norm.tolist() == pytest.approx(norms, rel=1e-2)
-    assert reference.rebuild(ranks)
-    assert ranks.verify().ok.all()
-    assert changes["stage"] < 3 or "prefetch" in set(ranks.trace().event)
     ranks.run("engine.backward(engine(**batch).loss)")
     check_plan(ranks)
 

@@ -3,7 +3,8 @@
 import copy
 from typing import Any
 
-from ...config.setup import OFFLOAD_KEYS, Amount, Count, Setup, offload_device, validated
+from ...config.setup import OFFLOAD_KEYS, Setup, offload_device
+from ...config.validate import Amount, Count, validated
 from ...errors import SetupError, one_of
 from ...models.info import ModelInfo
 from .config_changes import ASKED, describe, differences

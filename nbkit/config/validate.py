@@ -1,0 +1,34 @@
+"""Validate the arguments of public functions."""
+
+import functools
+import numbers
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
+
+from ..errors import SetupError
+
+
+def _to_int(value: Any) -> Any:
+    """Turn numpy's integers and texts such as "3" into an int. Refuses True and False, which pydantic would take."""
+    if isinstance(value, bool):
+        raise ValueError("it should be a number")
+    is_whole = isinstance(value, numbers.Integral) or (isinstance(value, str) and value.strip().isdecimal())
+    return int(value) if is_whole else value
+
+
+Whole = BeforeValidator(_to_int)
+AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+Count = Annotated[int, Field(ge=1), Whole]
+Index = Annotated[int, Field(ge=0, lt=2**31), Whole]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_adapter = functools.cache(TypeAdapter)
+
+
+def validated(name: str, value: Any, kind: Any) -> Any:
+    """Return `value` as a `kind`, or raise a SetupError that names the valid values."""
+    try:
+        return _adapter(kind).validate_python(value)
+    except ValidationError as error:
+        reason = error.errors()[-1]["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        raise SetupError(f"{name}={value!r} is not valid: {reason}.") from None
