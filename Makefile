@@ -53,11 +53,12 @@ test-long: $(READY)
 	$(PYTEST) -m long
 
 # DeepSpeed 0.15 imports torch while it is built, so it comes last and is built in this environment.
+# The newest pyarrow cannot be imported beside NumPy 1, and does not declare that.
 $(OLDEST)/.nbkit-ready: pyproject.toml
 	$(PYTHON) -m venv --clear $(OLDEST)
 	$(PYTHON) scripts/floors.py torch deepspeed > $(OLDEST)/floors.txt
 	$(OLDEST)/bin/python -m pip install -q "$(OLDEST_TORCH)" -r $(OLDEST)/floors.txt \
-		wheel hypothesis nbclient pytest pytest-timeout pytest-xdist
+		pyarrow==20.0.0 wheel hypothesis nbclient pytest pytest-timeout pytest-xdist
 	DS_ACCELERATOR=cpu $(OLDEST)/bin/python -m pip install -q --no-build-isolation \
 		$$($(PYTHON) scripts/floors.py | grep ^deepspeed==)
 	$(OLDEST)/bin/python -m pip install -q --no-deps -e .

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from ..engines.deepspeed import config_rules
 from ..engines.deepspeed.config_file import own_copy, read_config
 from ..errors import SetupError, suggest
 from ..models.presets import SHAPES, shape
@@ -130,17 +131,13 @@ class Setup:
 
     def _check_offload(self) -> None:
         origin = "" if "offload" in self._given else " (from the DeepSpeed config)"
-        if self.offloads("parameters") and self.stage < 3:
-            valid = '"optimizer" or "none"' if self.stage else '"none"'
-            raise SetupError(
-                f"offload={self.offload!r}{origin} needs stage 3: at stage {self.stage} DeepSpeed ignores parameter "
-                f"offload. Use stage=3, or offload={valid}."
-            )
-        if self.offloads("optimizer") and self.stage == 0:
-            raise SetupError(
-                f"offload={self.offload!r}{origin} needs stage 1, 2 or 3: at stage 0 DeepSpeed ignores it. "
-                'Raise the stage, or use offload="none".'
-            )
+        for what in ("parameters", "optimizer"):
+            if self.offloads(what) and config_rules.ignores_offload(what, self.stage):
+                valid = '"optimizer" or "none"' if self.stage else '"none"'
+                raise SetupError(
+                    f"offload={self.offload!r}{origin} needs {config_rules.stages_that_offload(what)}: at stage "
+                    f"{self.stage} DeepSpeed does not offload the {what}. Raise the stage, or use offload={valid}."
+                )
 
     def offloads(self, what: str) -> bool:
         """Whether the `"optimizer"` or the `"parameters"` are offloaded."""

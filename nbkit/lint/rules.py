@@ -4,6 +4,8 @@ import copy
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from ..config.setup import OFFLOAD_KEYS
+from ..engines.deepspeed import config_rules
 from ..engines.deepspeed.config import BATCH_KEYS
 from ..engines.deepspeed.config_file import leaves, put
 from ..errors import Finding
@@ -75,22 +77,22 @@ def batch_sizes(values: dict[str, Any], world_size: int | None) -> Iterator[Find
         message = f'DeepSpeed rejects a config with no batch size, unless your code adds one. Give {MICRO} or "auto".'
         yield Finding(MICRO, "warning", message)
     elif TOTAL in sizes:
-        total, per_rank = sizes[TOTAL], sizes.get(MICRO, 1) * sizes.get(STEPS, 1)
+        total, micro, steps = sizes[TOTAL], sizes.get(MICRO, 1), sizes.get(STEPS, 1)
         split = values.get("sequence_parallel_size")
         replicas = (world_size / split if isinstance(split, int) and split > 0 else world_size) if world_size else 1
         factors = [f"{key} {sizes[key]}" for key in (MICRO, STEPS) if key in sizes]
         if world_size:
             factors.append(f"{replicas:g} ranks")
-        exact = len(sizes) == 3
+        exact, product = len(sizes) == 3, config_rules.total_batch_size(micro, steps, replicas)
         if exact and world_size:
-            fits, relation = total == per_rank * replicas, "is not"
+            fits, relation = total == product, "is not"
         else:
-            fits, relation = total % (per_rank * replicas) == 0, "is no multiple of"
+            fits, relation = total % product == 0, "is no multiple of"
         if not fits:
-            message = f"{total} {relation} {' × '.join(factors)} = {per_rank * replicas:.12g}."
+            message = f"{total} {relation} {' × '.join(factors)} = {product:.12g}."
             yield Finding(TOTAL, "error", f'{message} Delete {TOTAL}, or under the Trainer make it "auto".')
         elif exact and not world_size:
-            yield Finding(TOTAL, "note", f"The batch sizes multiply out only if world_size is {total // per_rank}.")
+            yield Finding(TOTAL, "note", f"The batch sizes multiply out only if world_size is {total // product}.")
 
 
 def stages(config: dict, zero: dict[str, Any], world_size: int | None) -> Iterator[Finding]:
@@ -106,15 +108,15 @@ def stages(config: dict, zero: dict[str, Any], world_size: int | None) -> Iterat
 
     if given and "stage" not in given:
         yield about("stage", "warning", "No valid stage is given, so it is 0: ZeRO is off.")
-    for name, old_name, lowest in (("offload_optimizer", "cpu_offload", 1), ("offload_param", "cpu_offload_param", 3)):
+    for what, (name, old_name) in OFFLOAD_KEYS.items():
         offload = zero[name] or {"device": "none"}
         if offload["device"] == "none":
             if given.get(name) and "device" not in given[name]:
                 yield about(f"{name}.device", "warning", 'With no valid device nothing is offloaded. Write "cpu".')
-        elif stage < lowest:
-            message = f"Stage {stage} ignores this offload: it needs stage {'3' if lowest == 3 else '1, 2 or 3'}."
+        elif config_rules.ignores_offload(what, stage):
+            message = f"Stage {stage} ignores this offload: it needs {config_rules.stages_that_offload(what)}."
             yield about(name if name in given else old_name, "warning", message)
-        elif offload["device"] == "nvme" and stage < 3:
+        elif offload["device"] == "nvme" and config_rules.ignores_nvme(stage):
             yield about(f"{name}.device", "warning", f"NVMe needs stage 3: stage {stage} keeps the state in memory.")
         elif offload["device"] == "nvme" and not offload["nvme_path"]:
             yield about(f"{name}.nvme_path", "error", "Offload to NVMe needs the path of a folder on that drive.")
@@ -125,7 +127,8 @@ def stages(config: dict, zero: dict[str, Any], world_size: int | None) -> Iterat
                 yield about(name, "warning", f"ZeRO++ needs stage 3: stage {stage} ignores this.")
         if idle := [name for name in given if name.startswith("stage3_") and "gather" not in name]:
             yield about(idle[0], "note", f"Stage {stage} ignores {', '.join(idle)}.")
-    elif world_size and (group := zero["zero_hpz_partition_size"]) > 1 and world_size % min(group, world_size):
+    elif world_size and not config_rules.hpz_fits(zero["zero_hpz_partition_size"], world_size):
+        group = zero["zero_hpz_partition_size"]
         yield about("zero_hpz_partition_size", "error", f"{group} does not divide {world_size} ranks; 1 turns it off.")
     split = dict(leaves(config)).get("tensor_parallel.autotp_size")
     if (stage == 3 or (isinstance(split, int) and split > 1)) and not zero["gather_16bit_weights_on_model_save"]:
@@ -134,7 +137,7 @@ def stages(config: dict, zero: dict[str, Any], world_size: int | None) -> Iterat
             "or partial. Set it, or recover the weights from a DeepSpeed checkpoint with zero_to_fp32.py."
         )
         yield Finding(GATHER, "warning", message)
-    if isinstance(split, int) and split > 1 and world_size and world_size % split:
+    if isinstance(split, int) and split > 1 and world_size and not config_rules.tp_fits(split, world_size):
         yield Finding("tensor_parallel.autotp_size", "error", f"{split} does not divide {world_size} ranks.")
 
 

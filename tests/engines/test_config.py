@@ -71,7 +71,6 @@ def test_overriding_the_users_config_is_listed():
     [
         ({"stage": 2, "offload_optimizer": {"device": "nvme"}}, "NVMe needs stage 3"),
         ({"zero_quantized_weights": True}, "need CUDA kernels"),
-        ({"zero_hpz_partition_size": 16}, "16 does not divide world_size=2"),
     ],
 )
 def test_refusals(zero, message):

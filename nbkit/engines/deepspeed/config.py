@@ -7,6 +7,7 @@ from ...config.setup import OFFLOAD_KEYS, Setup, offload_device
 from ...config.validate import Amount, Count, validated
 from ...errors import SetupError, one_of
 from ...models.info import ModelInfo
+from . import config_rules
 from .config_changes import ASKED, describe, differences
 from .config_file import leaves, put
 
@@ -57,7 +58,7 @@ def check_tp(setup: Setup, world_size: int, info: ModelInfo) -> None:
         if count % setup.tp:
             valid = [n for n in range(1, count + 1) if not any(other % n for other in heads.values())]
             raise SetupError(f"tp={setup.tp} does not divide {count} {kind} heads; use {one_of(valid)}.")
-    if world_size % setup.tp:
+    if not config_rules.tp_fits(setup.tp, world_size):
         valid = [n for n in range(1, world_size + 1) if not any(other % n for other in (world_size, *heads.values()))]
         raise SetupError(
             f"tp={setup.tp} does not divide world_size={world_size}; use tp={one_of(valid)}, "
@@ -143,12 +144,13 @@ class Resolved:
         micro = self._setup.micro_batch_size or micro
         micro = micro or (max(1, total // replicas // (steps or 1)) if total else MICRO_BATCH_SIZE)
         steps = steps or (max(1, total // replicas // micro) if total else 1)
-        if total and total != micro * steps * replicas:
+        product = config_rules.total_batch_size(micro, steps, replicas)
+        if total and total != product:
             raise SetupError(
                 f"The config's train_batch_size is {total}, but micro batch {micro} × {steps} accumulation steps × "
-                f'{replicas} data-parallel ranks is {micro * steps * replicas}. Set it to "auto", or change world_size.'
+                f'{replicas} data-parallel ranks is {product}. Set it to "auto", or change world_size.'
             )
-        self._set("train_batch_size", micro * steps * replicas)
+        self._set("train_batch_size", product)
         self._set("train_micro_batch_size_per_gpu", micro, self._asked("micro_batch_size"))
         self._set("gradient_accumulation_steps", steps)
         if self._setup.tp > 1:
@@ -169,7 +171,7 @@ class Resolved:
             if self._setup.offloads(what) != (device != "none"):
                 self._remove(f"zero_optimization.{flag}", ASKED)
                 self._set(f"zero_optimization.{section}.device", "cpu" if device == "none" else "none", ASKED)
-            elif device == "nvme" and self._setup.stage < 3:
+            elif device == "nvme" and config_rules.ignores_nvme(self._setup.stage):
                 raise SetupError(
                     f"{section} to NVMe needs stage 3: at stage {self._setup.stage} DeepSpeed keeps it in memory. "
                     'Use stage=3, or "device": "cpu".'
@@ -291,7 +293,8 @@ class Resolved:
         zero = self.config["zero_optimization"]
         if not on_gpu and (quantized := [key for key in zero if key.startswith("zero_quantized") and zero[key]]):
             raise SetupError(f"ZeRO++'s {', '.join(quantized)} need CUDA kernels. Use GPUs, or set them to false.")
-        if isinstance(group := zero.get("zero_hpz_partition_size"), int) and group > 1 and world_size % group:
+        group = zero.get("zero_hpz_partition_size")
+        if isinstance(group, int) and not config_rules.hpz_fits(group, world_size):
             raise SetupError(
                 f"zero_hpz_partition_size={group} does not divide world_size={world_size}; 1 turns it off."
             )
