@@ -93,6 +93,7 @@ class Ranks:
     def __init__(self, request: Request) -> None:
         self._lock = threading.RLock()  # the explorer calls from its own thread
         self._cells = itertools.count(1)
+        self._request: Request = request
         self._generation = -1
         self._closed = False
         self._start(request)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
+from deepspeed.runtime.zero import stage3
 
 from ..engines.deepspeed import gradients
 from ..engines.deepspeed.optimizers import elements, optimizer_ranges
@@ -29,8 +29,8 @@ def watch(engine_class: Any) -> None:
     engine_class.allreduce_gradients = allreduce_gradients
     engine_class.step = _clearing(engine_class.step)
     engine_class.zero_grad = _clearing(engine_class.zero_grad)
-    if "_offload_boundary_param_ids" not in inspect.getsource(inspect.getmodule(DeepSpeedZeroOptimizer_Stage3)):
-        _record_written_ids(DeepSpeedZeroOptimizer_Stage3)
+    if "_offload_boundary_param_ids" not in inspect.getsource(stage3):
+        _record_written_ids(stage3.DeepSpeedZeroOptimizer_Stage3)
 
 
 def _clearing(method: Callable) -> Callable:

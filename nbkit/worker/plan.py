@@ -128,7 +128,8 @@ def _stage1_and_2(size: np.ndarray, dp_rank: np.ndarray, dp_size: int, order: li
 
 def _persistent(size: np.ndarray, zero: Any) -> np.ndarray:
     """Return which parameters stay gathered: the small ones, until their total reaches the model's limit."""
-    kept, total = np.zeros(size.shape, bool), 0
+    kept = np.zeros(size.shape, bool)
+    total = np.zeros_like(size[0])
     for i, sizes in enumerate(size):
         kept[i] = (sizes <= zero.param_persistence_threshold) & (total + sizes <= zero.model_persistence_threshold)
         total = total + np.where(kept[i], sizes, 0)

@@ -64,6 +64,7 @@ def test_a_release(launch, release):
 
     if Version(release) >= releases.TP_SINCE:
         reference.check_against_one_process(ranks.switch(stage=3, tp=2, world_size=4), steps=2)
+        check_own_tp_engine(launch(pins=pins))
         return
     with pytest.raises(SetupError, match=f"needs DeepSpeed {releases.TP_SINCE}.* have {release}"):
         ranks.switch(stage=1, tp=2, deepspeed={"tensor_parallel": {"preset_model": "llama"}})
