@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .config.setup import Setup
-from .engines.deepspeed import memory
+from .engines.deepspeed import memory, releases
 from .engines.deepspeed.config import Resolved
 from .errors import RankError, SetupError, TooLargeError, format_bytes
 from .models.info import ModelInfo
@@ -47,6 +47,9 @@ def preflight(
     """
     setup = setup.replace() if setup else None  # reads the config file as it is now
     pins = pinning.parse(pins)
+    pinned = dict(pin.split("==") for pin in pins)
+    if setup and "deepspeed" in pinned:  # `analyze` checks this too, but only after minutes of installing
+        releases.check_tp(pinned["deepspeed"], setup.tp)
     overlay = placement.machines.install(pins)
     lease = Lease(placement.machines)
     with contextlib.ExitStack() as on_failure:

@@ -5,6 +5,8 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from nbkit import RankError, Setup, SetupError, explore, magic
 
+pytestmark = pytest.mark.oldest
+
 
 @pytest.fixture
 def cell(monkeypatch):

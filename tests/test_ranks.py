@@ -12,6 +12,9 @@ from transformers import GPT2Config
 
 import nbkit
 from nbkit import Lora, RankError, Setup, SetupError
+from nbkit.engines.deepspeed import releases
+
+pytestmark = pytest.mark.oldest
 
 
 def test_import_is_light():
@@ -125,6 +128,8 @@ def test_a_name_error_after_a_switch_says_the_ranks_are_fresh(ranks):
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )
 def test_a_refused_switch_keeps_the_running_ranks(kept, changes, message):
+    if "tp" in changes and releases.tp_refusal(kept.versions["deepspeed"]):
+        message = "needs DeepSpeed"
     with pytest.raises(SetupError, match=message):
         kept.switch(**changes)
     assert kept.run("mine") == [0, 1]

@@ -43,6 +43,7 @@ deepspeed.comm.comm.cdb.all_gather_function = counted
     assert (last[table.index] != "release").tolist() == (table.status == "AVAILABLE").tolist()
 
 
+@pytest.mark.oldest
 def test_losses_are_identical_and_no_hook_stays(ranks):
     plain = ranks.train(4).loss.tolist()
     before = ranks.restart().run(HOOKS)

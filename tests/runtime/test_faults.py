@@ -28,6 +28,7 @@ def assert_stopped_but_readable(ranks):
     assert ranks.restart().run(SUM) == [21, 21]
 
 
+@pytest.mark.oldest
 def test_one_rank_raises_while_the_other_waits(ranks):
     with pytest.raises(RankError) as caught:
         ranks.run("if rank:\n    1 / 0\ndist.all_reduce(t)", timeout=30)
@@ -58,6 +59,7 @@ def test_one_rank_raises_in_step(ranks):
         pytest.param("dist.all_reduce(t.int() if rank else t)", r"(?s)2 float.*2 int", marks=SLOW),
     ],
 )
+@pytest.mark.oldest
 def test_stuck(ranks, cell, message):
     with pytest.raises(StuckError, match=message):
         ranks.run(cell, timeout=30)
@@ -81,6 +83,7 @@ def test_two_of_three_ranks_are_stuck(launch, call):
 
 
 @SLOW
+@pytest.mark.oldest
 def test_honest_cells_finish(ranks, monkeypatch):
     monkeypatch.setattr(watchdog, "PROBE_EVERY", 0.03)
     monkeypatch.setattr(watchdog, "CONFIRM", 0.1)  # so that each pause is long enough for a wrong verdict
@@ -170,6 +173,7 @@ def interrupted(ranks, cell):
 
 
 @SLOW
+@pytest.mark.oldest
 def test_an_interrupt_in_python_keeps_the_ranks(ranks, monkeypatch):
     monkeypatch.setattr(watchdog, "INTERRUPT_GRACE", 20)  # for a loaded machine
     interrupted(ranks, "mine = rank; time.sleep(99)")
@@ -190,6 +194,7 @@ def test_an_interrupt_in_a_collective_stops_them(ranks):
         pytest.param("os._exit(3)", "rank 1 exited with status 3", marks=SLOW),
     ],
 )
+@pytest.mark.oldest
 def test_a_rank_dies(ranks, death, message):
     with pytest.raises(RankError, match=message) as caught:
         ranks.run(f"{death} if rank else dist.all_reduce(t)", timeout=30)

@@ -47,6 +47,8 @@ LONG = [
 
 def case(world_size, changes, *marks):
     parts = [f"{key}={str(value)[:50]}" for key, value in changes.items()]
+    if "tp" not in changes and pytest.mark.long not in marks:  # a Setup with TP needs a newer DeepSpeed
+        marks = (*marks, pytest.mark.oldest)
     return pytest.param(world_size, changes, marks=marks, id=" ".join([f"world={world_size}", *parts]))
 
 

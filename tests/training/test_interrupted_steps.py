@@ -62,6 +62,7 @@ def test_a_step_that_is_cut_short_asks_for_a_restart(launch, monkeypatch, setup,
     assert len(ranks.partitions()) == 21 * 2 and len(ranks.restart().train(1)) == 1
 
 
+@pytest.mark.oldest
 def test_so_does_a_step_in_the_users_own_loop(launch):
     interrupt_at(ranks := launch(Setup("tiny-llama", stage=0)), "register_full_backward_pre_hook", 1, pause=99)
     with pytest.raises(KeyboardInterrupt):

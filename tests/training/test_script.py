@@ -21,6 +21,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.oldest
 def test_a_plain_script_and_edits_to_its_helper(bare, tmp_path):
     (script := tmp_path / "my job.py").write_text(PLAIN, newline="\r\n")
     for value, restart in ((1, True), (2, False), (3, False)):

@@ -33,6 +33,7 @@ def test_supported_switches_pass(launch, world_size, changes):
     assert 0 < report.grad_error.max() < report.tolerance[0]
 
 
+@pytest.mark.oldest
 def test_the_users_ranks_stay_as_they_were(ranks):
     losses = ranks.train(2, TEXTS).loss.tolist()
     ranks.restart().train(1, TEXTS)

@@ -6,6 +6,8 @@ from nbkit import Setup, SetupError
 from nbkit.views.memory import by_device
 from nbkit.views.partitions import lines
 
+pytestmark = pytest.mark.oldest
+
 
 @pytest.fixture(scope="module")
 def tables():
