@@ -31,7 +31,7 @@ def docstring_examples(thing):
 
 def test_every_public_name_has_an_example_and_is_in_the_manual():
     reference = "".join((ROOT / "docs" / page).read_text() for page in ("api.md", "embeddings.md"))
-    quoted = re.findall(r"`(?:[\w.]+\.)?(\w+)[`(.]", reference)
+    quoted = [word for path in re.findall(r"`([\w.]+)[`(]", reference) for word in path.split(".")]
     for name, thing in public_names():
         assert name in quoted, name
         if callable(thing) or isinstance(thing, property):

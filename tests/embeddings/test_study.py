@@ -47,6 +47,7 @@ def adapter(results, arm):
     return folder
 
 
+@pytest.mark.oldest
 def test_each_arm_trains_what_it_says(results):
     runs = results.runs.set_index("arm")
     lora, rows = 2 * 2 * 2 * 8 * 64, 261 * 64

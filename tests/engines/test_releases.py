@@ -57,10 +57,9 @@ def test_a_release(launch, release):
     pins = [f"deepspeed=={release}"]
     ranks = launch(Setup("tiny-qwen2", stage=0, max_grad_norm=0.05), pins=pins)
     assert ranks.versions["deepspeed"] == release
-    for stage in range(4):
-        if stage:
-            ranks.switch(stage=stage)
-        reference.check_against_one_process(ranks, steps=2)
+    reference.check_against_one_process(ranks, steps=2)
+    for stage, dtype in ((0, "fp16"), (1, "fp32"), (2, "fp32"), (3, "fp32")):
+        reference.check_against_one_process(ranks.switch(stage=stage, dtype=dtype), steps=2)
 
     if Version(release) >= releases.TP_SINCE:
         reference.check_against_one_process(ranks.switch(stage=3, tp=2, world_size=4), steps=2)

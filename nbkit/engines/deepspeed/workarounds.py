@@ -10,6 +10,7 @@ from typing import Any
 from unittest import mock
 
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime import engine as engine_module
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 from deepspeed.runtime.zero import GatheredParameters, parameter_offload
 
@@ -73,7 +74,7 @@ def _token_rows(layer: Any, weight: Any, rows: list[int], width: int) -> Any:
 
 
 def repair(engine: Any, setup: Setup, adjustments: list[str]) -> None:
-    """Stage 0 in 16 bits."""
+    """Patch three DeepSpeed bugs at stage 0 in fp16 or bf16: the dummy step, the TP norm and the loss scale."""
     if setup.stage != 0 or setup.dtype == "fp32":
         return
     if isinstance(engine.optimizer, FP16_UnfusedOptimizer):
@@ -82,7 +83,8 @@ def repair(engine: Any, setup: Setup, adjustments: list[str]) -> None:
         if setup.tp > 1:
             _mark_split_gradients(engine.optimizer)
             adjustments.append("Gradients are marked as split by TP, or stage 0 clips by one rank's norm.")
-    if setup.dtype == "fp16" and hasattr(engine, "_backward_prologue"):
+    # Up to 0.17, the engine leaves the backward pass to its optimizer, which scales the loss.
+    if setup.dtype == "fp16" and "self.optimizer.backward(" not in inspect.getsource(engine_module):
         _scale_loss(engine)
         adjustments.append("backward() scales the loss: stage 0 unscales fp16 gradients that it never scaled.")
 
