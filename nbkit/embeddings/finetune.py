@@ -57,6 +57,12 @@ class ChatTrainer(trl.SFTTrainer):
         rows = [_tokenized(tokenizer, chat, template, args.assistant_only_loss) for chat in self._chats]
         return super()._prepare_dataset(datasets.Dataset.from_list(rows), tokenizer, args, *rest, **options)
 
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        # transformers 4 keeps an empty group. DeepSpeed drops it later, and torch's scheduler then fails on the count.
+        optimizer = super().create_optimizer(*args, **kwargs)
+        optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
+        return optimizer
+
     def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
         # TRL 1.20 reads the head's weight and bias without calling the head. PEFT's token wrapper has no bias. And
         # once an evaluation has called the head, stage 3 prefetches it, so does not notice TRL's read, and has freed

@@ -11,7 +11,7 @@ from deepspeed.runtime.swap_tensor.utils import MIN_AIO_BYTES
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
 from ..config.setup import OFFLOAD_KEYS, Setup, offload_device
-from ..engines.deepspeed import config_check
+from ..engines.deepspeed import config_check, versions
 from ..engines.deepspeed.config import Resolved
 from ..engines.deepspeed.config_file import leaves
 from ..engines.deepspeed.memory import OPTIMIZER_STATES, trainable_bytes
@@ -162,7 +162,9 @@ def _columns(setup: Setup, config: dict, world_size: int) -> Row:
         numel, padding = np.where(sharded, numel, size), np.zeros_like(size)
     late_ids = iter(range(ids_given, ids_given + len(weights)))
     held = numel + padding
-    param_bytes, grad_bytes, optimizer_bytes = trainable_bytes(setup, config, size, held, np.where(held > 0, size, 0))
+    param_bytes, grad_bytes, optimizer_bytes = trainable_bytes(
+        setup, config, size, held, np.where(held > 0, size, 0), versions.copies_fp32_weights()
+    )
     homes = {what: offload_device(config["zero_optimization"], what).replace("none", "cuda") for what in OFFLOAD_KEYS}
     param_device = _objects([homes["parameters"]])
     if homes["parameters"] == "nvme":  # a shard that is too small to be worth a read stays in memory

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ..config.setup import Setup
-from ..engines.deepspeed import workarounds
+from ..engines.deepspeed import versions, workarounds
 from ..engines.deepspeed.config_check import DEEPSPEEDS_OWN
 from ..errors import SetupError
 from ..models import build
@@ -38,10 +38,22 @@ def full_precision() -> None:
         cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
 
 
+def _stop_dropout(engine: Any) -> None:
+    """Switch to evaluation mode. Where stage 3 cannot train in that mode, set each rate of dropout to 0 instead."""
+    if engine.zero_optimization_stage() < 3 or not versions.needs_training_mode():
+        engine.eval()
+        return
+    for module in engine.modules():
+        is_dropout = "Dropout" in type(module).__name__
+        for name, value in vars(module).items():
+            if isinstance(value, float) and ("drop" in name or (is_dropout and name == "p")):
+                setattr(module, name, 0.0)
+
+
 def observed_step(examples: list[list[list]] | None, source: str | None, tp: int) -> dict[str, Any]:
     """On a rank: take a step, without dropout, whose draws one process could not repeat."""
     engine, outputs = NAMESPACE["engine"], []
-    engine.eval()
+    _stop_dropout(engine)
     full_precision()
     batches, notes = own_batches(examples, source, tp)
     for topic, note in notes.items():

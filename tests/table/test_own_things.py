@@ -119,7 +119,6 @@ def test_models_that_the_user_loads_later_are_not_partitioned(ranks):
 
 
 @pytest.mark.slow
-@pytest.mark.oldest
 def test_a_trl_trainer(bare, tmp_path):
     bare.run(f"""
 import datasets, peft, trl

@@ -13,6 +13,7 @@ HEAD, BOTH = Lora(modules_to_save=["lm_head"]), Lora(modules_to_save=["embed_tok
 TOKENS = Lora(trainable_token_indices=list(range(0, 512, 3)))
 ROUND_ROBIN = {"zero_optimization": {"round_robin_gradients": True, "reduce_bucket_size": 5000}}
 FP32_GRADIENTS = {"data_types": {"grad_accum_dtype": "fp32"}, "zero_optimization": {"reduce_bucket_size": 5000}}
+COPIES_FP32 = "from nbkit.engines.deepspeed import versions; versions.copies_fp32_weights()"
 # These cover the pairs of stage, TP, offload, LoRA, tying and dtype that take different code.
 QUICK = [
     (2, {"stage": 0}),
@@ -65,7 +66,7 @@ def check_plan(ranks):
     """Between backward and step. Stage 3's step begins by releasing every parameter."""
     ranks.run("engine.empty_partition_cache()")
     real, planned = ranks.partitions(), nbkit.plan(ranks.setup, ranks.world_size)
-    if (ranks.setup.offload, ranks.setup.dtype) == ("parameters", "fp32"):
+    if (ranks.setup.offload, ranks.setup.dtype) == ("parameters", "fp32") and not ranks.run(COPIES_FP32)[0]:
         real["optimizer_bytes"] += real.param_bytes * real.trainable  # on a GPU, the master cannot be the host's shard
     places = ["param_device", "optimizer_device", "grad_device", "setup", "host", "source"]
     pd.testing.assert_frame_equal(planned.drop(columns=places), real.drop(columns=places), check_exact=True)

@@ -6,8 +6,6 @@ from nbkit import Setup, SetupError
 from nbkit.views.memory import by_device
 from nbkit.views.partitions import lines
 
-pytestmark = pytest.mark.oldest
-
 
 @pytest.fixture(scope="module")
 def tables():
@@ -78,6 +76,7 @@ def test_no_finding_depends_on_the_caption(plans, tables):
     assert nbkit.plot.memory(tables[0].assign(setup="x, stage 1, my, plan")).axes[0].get_ylabel() == "held now (MiB)"
 
 
+@pytest.mark.oldest
 def test_a_plan_saved_without_its_stage_claims_only_what_is_certain(plans):
     one, three = (plans[stage].drop(columns=NEW_COLUMNS) for stage in (1, 3))
     assert title(one, capacity="20 GiB").endswith("(only if it is not stage 1, which this table does not record)")

@@ -20,11 +20,14 @@ class Bytes(NamedTuple):
     optimizer: Any
 
 
-def trainable_bytes(setup: Setup, config: dict, size: Any, held: Any, touched: Any) -> Bytes:
+def trainable_bytes(
+    setup: Setup, config: dict, size: Any, held: Any, touched: Any, copies_fp32_weights: bool = False
+) -> Bytes:
     """Return one rank's bytes for trainable parameters, at the optimizer's step.
 
     `size` is their number of elements after TP, and `held` the length of this rank's shards, padding included.
     `touched` is the size of the parameters that the rank has any part of: stages 1 and 2 keep their whole gradients.
+    `copies_fp32_weights` is for the releases whose stage 3 always keeps a master copy.
     """
     width = WIDTHS[setup.dtype]
     accumulation = config.get("data_types", {}).get("grad_accum_dtype") or setup.dtype
@@ -42,7 +45,8 @@ def trainable_bytes(setup: Setup, config: dict, size: Any, held: Any, touched: A
     options = config["optimizer"].get("params", {})
     fp32_copies = OPTIMIZER_STATES.get(str(config["optimizer"].get("type")).lower(), 0)
     fp32_copies += len([name for name in _MORE_STATES if options.get(name)])
-    if setup.dtype != "fp32" or setup.stage in (1, 2) or setup.offload != "none":
+    stages_with_master = (1, 2, 3) if copies_fp32_weights else (1, 2)
+    if setup.dtype != "fp32" or setup.stage in stages_with_master or setup.offload != "none":
         fp32_copies += 1  # the master copy; otherwise the optimizer updates the weight itself
     return Bytes(width * (held if setup.stage == 3 else size), gradients, 4 * fp32_copies * held)
 

@@ -1,4 +1,4 @@
-"""Refuse to read a DeepSpeed whose private attributes have moved. A renamed one would otherwise read as absent."""
+"""Tell from DeepSpeed's source what this release does, and refuse one whose private attributes have moved."""
 
 import functools
 import re
@@ -42,7 +42,10 @@ def missing(package: Path) -> list[str]:
 
 @functools.cache
 def check() -> None:
-    """Raise `SetupError` if the installed DeepSpeed is newer than any tested, and lacks an attribute."""
+    """Raise `SetupError` if the installed DeepSpeed is newer than any tested, and lacks an attribute.
+
+    A renamed attribute would otherwise read as absent.
+    """
     if release_of(deepspeed.__version__) <= NEWEST_TESTED:
         return
     if gone := missing(Path(deepspeed.__path__[0])):
@@ -50,3 +53,17 @@ def check() -> None:
             f"DeepSpeed {deepspeed.__version__} no longer has {', '.join(gone)}, so nbkit cannot read its partitions. "
             f'Install the newest release tested, or launch with pins=["deepspeed=={NEWEST_TESTED}"].'
         )
+
+
+def _source(file: str) -> str:
+    return Path(deepspeed.__path__[0], file).read_text()
+
+
+def copies_fp32_weights() -> bool:
+    """Return whether stage 3 keeps a master copy of weights that are fp32 already, as releases up to 0.19 do."""
+    return "aliased_fp32_sub_groups" not in _source("runtime/zero/stage3.py")
+
+
+def needs_training_mode() -> bool:
+    """Return whether stage 3 refuses a backward pass in evaluation mode, as 0.15 does."""
+    return bool(re.search(r"(?m)^\s*assert sub_module\.training", _source("runtime/zero/parameter_offload.py")))

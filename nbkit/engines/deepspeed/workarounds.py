@@ -83,6 +83,8 @@ def repair(engine: Any, setup: Setup, adjustments: list[str]) -> None:
         if setup.tp > 1:
             _mark_split_gradients(engine.optimizer)
             adjustments.append("Gradients are marked as split by TP, or stage 0 clips by one rank's norm.")
+    if setup.dtype == "fp16":
+        _allow_fp16_in_backward(engine)
     # Up to 0.17, the engine leaves the backward pass to its optimizer, which scales the loss.
     if setup.dtype == "fp16" and "self.optimizer.backward(" not in inspect.getsource(engine_module):
         _scale_loss(engine)
@@ -112,12 +114,22 @@ def _mark_split_gradients(optimizer: Any) -> None:
     optimizer.step = marked_step
 
 
+def _allow_fp16_in_backward(engine: Any) -> None:
+    """Keep DeepSpeed's check for fp16 off. Stage 0 repeats it each time that it reduces gradients."""
+    backward = engine.backward
+
+    def backward_in_fp16(*args: Any, **kwargs: Any) -> Any:
+        with fp16_allowed():
+            return backward(*args, **kwargs)
+
+    engine.backward = backward_in_fp16
+
+
 def _scale_loss(engine: Any) -> None:
     backward = engine.backward
 
     def scaled_backward(loss: Any, *args: Any, **kwargs: Any) -> Any:
         scale = getattr(engine.optimizer, "loss_scale_config", engine.optimizer).cur_scale  # moved in 0.18.5
-        with fp16_allowed():  # stage 0 asks again before it reduces
-            return backward(loss.float() * scale, *args, **kwargs) / scale
+        return backward(loss.float() * scale, *args, **kwargs) / scale
 
     engine.backward = scaled_backward
