@@ -12,7 +12,7 @@ import pytest
 from notebooks import NOTEBOOKS, execute
 
 LONG = ("00", "02", "03", "04", "05")  # these load a real model, or start again on a pinned release
-ON_THE_OLDEST_RELEASES = ("07", "12")
+ON_THE_OLDEST_RELEASES = ("07",)
 
 
 def marked_notebook(path):

@@ -65,5 +65,5 @@ def copies_fp32_weights() -> bool:
 
 
 def needs_training_mode() -> bool:
-    """Return whether stage 3 refuses a backward pass in evaluation mode, as 0.15 does."""
+    """Return whether stage 3 refuses a backward pass in evaluation mode, as releases up to 0.15.3 do."""
     return bool(re.search(r"(?m)^\s*assert sub_module\.training", _source("runtime/zero/parameter_offload.py")))

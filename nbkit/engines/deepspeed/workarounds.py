@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
+import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime import engine as engine_module
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
@@ -65,7 +66,10 @@ def _give_wrappers_their_own_hooks(stack: contextlib.ExitStack, adjustments: lis
 
 
 def fp16_allowed() -> Any:
-    return mock.patch.object(get_accelerator(), "is_fp16_supported", lambda: True)
+    """Return a context in which DeepSpeed believes that this device has fp16."""
+    accelerator = get_accelerator()
+    dtypes = list(dict.fromkeys([*accelerator.supported_dtypes(), torch.float16]))
+    return mock.patch.multiple(accelerator, is_fp16_supported=lambda: True, supported_dtypes=lambda: dtypes)
 
 
 def _token_rows(layer: Any, weight: Any, rows: list[int], width: int) -> Any:
