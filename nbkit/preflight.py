@@ -3,12 +3,15 @@
 import contextlib
 import dataclasses
 import functools
+import importlib.metadata
 import os
 import pickle
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from packaging.version import Version
 
 from .config.setup import Setup
 from .engines.deepspeed import memory, releases
@@ -47,6 +50,8 @@ def preflight(
     """
     setup = setup.replace() if setup else None  # reads the config file as it is now
     pins = pinning.parse(pins)
+    if placement.kind == "sim":
+        _check_torch_can_simulate()
     pinned = dict(pin.split("==") for pin in pins)
     if setup and "deepspeed" in pinned:  # `analyze` checks this too, but only after minutes of installing
         releases.check_tp(pinned["deepspeed"], setup.tp)
@@ -63,6 +68,12 @@ def preflight(
                 spec = _with_setup(bare, setup, helper, replaced)
         on_failure.pop_all()
     return spec
+
+
+def _check_torch_can_simulate() -> None:
+    installed = importlib.metadata.version("torch")
+    if Version(installed).release < (2, 11):
+        raise SetupError(f'device="sim" needs torch 2.11 or later, and this is {installed}. Use device="cpu" or a GPU.')
 
 
 def _check_hosts_and_imports(spec: LaunchSpec, replaced: Sequence[World]) -> None:

@@ -13,7 +13,7 @@ import pytest
 import reference
 import torch
 
-from nbkit import Lora, RankError, Setup, SetupError
+from nbkit import Lora, RankError, Setup, SetupError, StuckError
 from nbkit.runtime.pins import overlay, parse
 from nbkit.runtime.placement import Placement
 
@@ -132,6 +132,12 @@ patched, is_whole()
 def test_the_old_releases_gathers_are_all_waited_for(launch):
     """Without nbkit's patch, 0.14.2 waits only for the last parameter's gather, which is the bias's."""
     assert launch(pins=OLD).run(LATE_GATHERS) == [(True, False)] * 2
+
+
+@pytest.mark.slow
+def test_a_stuck_rank_is_shown_at_the_users_line_and_not_the_pinned_librarys(launch):
+    with pytest.raises(StuckError, match=r"line 1: rank or deepspeed\.comm\.barrier"):
+        launch(pins=OLD).run("rank or deepspeed.comm.barrier()")
 
 
 @pytest.mark.long

@@ -119,3 +119,9 @@ def test_ranks_have_the_variables_that_torchrun_gives(launch, tmp_path):
 def test_the_simulated_device_refuses_what_it_would_get_wrong(launch, switches):
     with pytest.raises(SetupError, match="only stage 3, without TP"):
         launch(Setup("tiny-llama", **switches), device="sim")
+
+
+def test_the_simulated_device_names_the_torch_that_it_needs(launch, monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "2.9.1+cu128")
+    with pytest.raises(SetupError, match=r"needs torch 2\.11 or later, and this is 2\.9\.1"):
+        launch(device="sim")

@@ -1,4 +1,4 @@
-"""`device="sim"`: a simulated accelerator, so that offload has two devices to confuse on a machine with no GPU.
+"""Simulate an accelerator for `device="sim"`, so that offload has two devices on a machine with no GPU.
 
 A `sim:0` tensor is host memory under another device's name, and each operation runs the CPU kernel on it. The
 error for mixing devices is torch's own, from its element-wise operations. Other operations let a mix through, and
@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from deepspeed.accelerator import get_accelerator
+from torch.utils import backend_registration
 from torch.utils._pytree import tree_map_only
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 __tracebackhide__ = True
 _ON_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -62,7 +62,7 @@ def _copy(source: torch.Tensor, destination: torch.Tensor, non_blocking: bool = 
 
 def install() -> torch.device:
     """Register the device, and have DeepSpeed's CPU accelerator put its tensors there."""
-    _setup_privateuseone_for_python_backend("sim")
+    backend_registration._setup_privateuseone_for_python_backend("sim")
     torch.sim.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
     torch.autograd.set_multithreading_enabled(False)  # the device has no autograd thread
     os.environ["USE_HUB_KERNELS"] = "0"  # transformers' hub kernels reject an unknown device type
