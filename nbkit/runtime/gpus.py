@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import math
 import os
 import re
 import runpy
@@ -54,10 +55,21 @@ def compute_on(gpus: tuple[str, ...]) -> None:
 
 
 @functools.cache
-def largest_gpu() -> float:
-    """Return the memory of the largest GPU in bytes; infinity if nvidia-smi does not say."""
-    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+def _query(field: str) -> list[float]:
+    """Return a number for each of the machine's GPUs; none if nvidia-smi does not give it."""
+    command = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader,nounits"]
     try:
-        return max(map(int, subprocess.check_output(query, timeout=30).split())) * 2**20
+        return [float(word) for word in subprocess.check_output(command, timeout=30).split()]
     except (OSError, ValueError, subprocess.SubprocessError):
-        return float("inf")
+        return []
+
+
+def largest_gpu() -> float:
+    """Return the memory of the largest GPU in bytes; infinity if it is not known."""
+    return max(_query("memory.total"), default=math.inf) * 2**20
+
+
+def common_capability() -> tuple[int, int] | None:
+    """Return the compute capability of the machine's GPUs, such as (9, 0); None if they differ, or it is not known."""
+    found = set(_query("compute_cap"))
+    return divmod(round(10 * found.pop()), 10) if len(found) == 1 else None

@@ -147,7 +147,7 @@ def test_auto_passes_over_gpus_that_torch_cannot_use(other_torch, capsys, versio
 
 
 @pytest.mark.slow
-def test_a_cuda_parents_imports_do_not_initialise_cuda():
+def test_a_cuda_parents_imports_do_not_initialise_cuda(tmp_path, monkeypatch):
     """torch is told that a GPU and Triton are there, and fails if anything asks it to start CUDA."""
     code = """
 import torch
@@ -160,7 +160,10 @@ import deepspeed
 assert deepspeed.get_accelerator().device_name() == "cuda"
 from torch.utils import _triton
 _triton.has_triton_package = lambda: True
-with start._triton_without_cuda():
-    assert _triton.has_triton()  # as torchao asks at import
+with start._answers_without_cuda():
+    assert _triton.has_triton() and torch.cuda.get_device_capability() == (8, 6)  # as torchao asks at import
 """
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 8.6; echo 8.6\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
     subprocess.run([sys.executable, "-c", code], env=placement.place("cuda", 1, ("0",)).environ(0), check=True)

@@ -9,9 +9,10 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from unittest import mock
 
+from ...runtime import gpus
 from ...runtime.rank.namespace import NAMESPACE
 from . import old_releases
 
@@ -43,24 +44,30 @@ def _cuda_initialised() -> bool:
 
 def preload() -> bool:
     """Import what ranks need. Returns whether this process can still be forked."""
-    with _triton_without_cuda():
+    with _answers_without_cuda():
         _import_and_patch()
     return not _cuda_initialised()
 
 
 @contextlib.contextmanager
-def _triton_without_cuda() -> Iterator[None]:
-    """Answer `has_triton` without a device. torchao asks at import, and torch's own answer starts CUDA."""
+def _answers_without_cuda() -> Iterator[None]:
+    """Answer `has_triton` and `get_device_capability` without starting CUDA. torchao asks both at import."""
     import torch
     from torch.utils import _triton
 
-    real, importing = _triton.has_triton, True
+    importing = True
 
-    def has_triton() -> bool:  # modules keep this function, so it has to give the true answer later
-        return _triton.has_triton_package() and torch.cuda.is_available() if importing else real()
+    def while_importing(real: Callable, answer: Callable[[], object]) -> Callable:
+        # Modules keep the function that they have imported, so it has to give torch's own answer later.
+        return lambda *args, **kwargs: (importing and answer()) or real(*args, **kwargs)
 
+    has_triton = while_importing(_triton.has_triton, lambda: _triton.has_triton_package() and torch.cuda.is_available())
+    capability = while_importing(torch.cuda.get_device_capability, gpus.common_capability)
     try:
-        with mock.patch.object(_triton, "has_triton", has_triton):
+        with (
+            mock.patch.object(_triton, "has_triton", has_triton),
+            mock.patch.object(torch.cuda, "get_device_capability", capability),
+        ):
             yield
     finally:
         importing = False
