@@ -46,8 +46,9 @@ class Refusal(Exception):
 
 
 class Watchdog:
-    def __init__(self, pool: Pool, idents: list[int], console: Console) -> None:
-        self._pool, self._idents, self._console = pool, idents, console
+    def __init__(self, pool: Pool, idents: list[int], console: Console, joining: bool = False) -> None:
+        """With `joining`, the call forms the process group, which no rank can finish once one has failed."""
+        self._pool, self._idents, self._console, self._joining = pool, idents, console, joining
         self._ranks = range(len(idents))
         self._requests: list[Any] = []
         self._probes: dict[int, tuple[float, futures.Future]] = {}  # with the time at which each was sent
@@ -100,6 +101,8 @@ class Watchdog:
                 time.sleep(0.005)
             self._check_deaths()
             self._collect()
+            if self._joining and self._failures():
+                raise self._error(RankError, "The ranks could not form their process group.", self._failures())
             finished = [rank in self._replies for rank in self._ranks]
             if all(finished) and self._ended_in_step():
                 self.in_step = True

@@ -52,7 +52,8 @@ class World:
 
     def join(self, function: Callable[[*Arguments], Joined], arguments: list[tuple[*Arguments]]) -> None:
         """Form the process group, by calling `function` with each rank's own arguments."""
-        joined: list[Joined] = self._exchange([for_ranks((function, own)) for own in arguments], RESULT_LIMIT, None)
+        payloads = [for_ranks((function, own)) for own in arguments]
+        joined: list[Joined] = self._exchange(payloads, RESULT_LIMIT, timeout=None, joining=True)
         self.pids = [rank.pid for rank in joined]
         if joined[0].unrecorded and self.size > 1:
             warnings.warn(UNRECORDED.format(backends=" and ".join(joined[0].unrecorded)), stacklevel=2)
@@ -82,9 +83,9 @@ class World:
         values = self._exchange(payloads, limit / len(on), timeout)
         return [values[rank] for rank in on]
 
-    def _exchange(self, payloads: list[bytes], limit: float, timeout: float | None) -> list[Any]:
+    def _exchange(self, payloads: list[bytes], limit: float, timeout: float | None, joining: bool = False) -> list[Any]:
         with Console(self.size) as console:
-            watchdog = Watchdog(self.pool, self._idents, console)
+            watchdog = Watchdog(self.pool, self._idents, console, joining)
             try:
                 self.pool.check()
                 return watchdog.run(payloads, limit, timeout)

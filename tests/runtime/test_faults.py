@@ -9,6 +9,7 @@ import pytest
 
 from nbkit import RankError, Setup, StuckError
 from nbkit.runtime import watchdog
+from nbkit.runtime.placement import Placement
 
 STEP = "engine.backward(engine(**batch).loss); engine.step()"
 SUM = "t = torch.tensor([10.0 + rank], device=device); dist.all_reduce(t); t.item()"
@@ -202,6 +203,14 @@ def test_a_rank_dies(ranks, death, message):
     with pytest.warns(UserWarning, match="lacks rank 1"):
         assert set(ranks.partitions().global_rank) == {0}
     assert ranks.restart().run(SUM) == [21, 21]
+
+
+def test_one_rank_fails_before_the_process_group_forms(launch, monkeypatch):
+    environ = Placement.environ
+    broken = {"OMP_NUM_THREADS": "none"}
+    monkeypatch.setattr(Placement, "environ", lambda self, rank: environ(self, rank) | (broken if rank else {}))
+    with pytest.raises(RankError, match=r"(?s)on rank 1:.*ValueError.*could not form their process group"):
+        launch()
 
 
 def test_exit_is_an_error_like_any_other(bare):
