@@ -63,6 +63,9 @@ class Finding(NamedTuple):
     severity: str  # "error", "warning" or "note"
     message: str
 
+    def __str__(self) -> str:
+        return f"{self.key}: {self.message}" if self.key else self.message
+
 
 def name_ranks(ranks: Iterable[int]) -> str:
     """Return `rank 2`, `ranks 0, 1` or `ranks 0-7`."""

@@ -5,14 +5,13 @@ import dataclasses
 import functools
 import os
 import pickle
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .config.setup import Setup
+from .config.setup import OFFLOAD_KEYS, Setup, offload_device
 from .engines.deepspeed import memory, releases
-from .engines.deepspeed.config import Resolved
+from .engines.deepspeed.config import Resolved, warn_of_settings
 from .errors import RankError, SetupError, TooLargeError, format_bytes
 from .models.info import ModelInfo
 from .runtime import pins as pinning
@@ -97,8 +96,9 @@ def _with_setup(spec: LaunchSpec, setup: Setup, helper: Helper, replaced: Sequen
         config_key = (*where, pickle.dumps(resolved.config))
         if config_key not in _ignored_keys:
             _ignored_keys[config_key] = helper().call(config_check.check_config, resolved.config)[0]
-        if ignored := _ignored_keys[config_key]:
-            warnings.warn(f"DeepSpeed ignores these keys of the config: {', '.join(ignored)}", stacklevel=4)
+        if any(offload_device(resolved.config["zero_optimization"], what) == "nvme" for what in OFFLOAD_KEYS):
+            helper().call(config_check.check_nvme_paths, resolved.config)
+        warn_of_settings([*resolved.without_effect, *_ignored_keys[config_key]], stacklevel=5)
     if isinstance(setup.source, str) and (*where, model_key) not in _fetched:
         helper().call(analyze.fetch_weights, setup)
         _fetched.add((*where, model_key))

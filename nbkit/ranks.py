@@ -52,6 +52,15 @@ else:
     tracing = RankModule("nbkit.engines.deepspeed.trace")
 
 FINISH_STEP_SECONDS = 5.0  # how long an interrupt of `train` waits for the step under way
+NO_ENGINE = (
+    "{script} has finished without building a DeepSpeed engine, so ZeRO never ran. Give a Trainer its config, as in "
+    '"--deepspeed", "ds_config.json". If you start the job with `accelerate launch`, pass its YAML as config_file=.'
+)
+NO_GPU = (
+    "These ranks are on the CPU, and the script asks for a GPU. nbkit moves a Trainer or an Accelerator to the CPU, "
+    'but not `.cuda()`, `torch.cuda.set_device` or FlashAttention. Use `engine.device` and "sdpa" attention, or GPUs.'
+)
+_NEEDS_A_GPU = r"not compiled with CUDA|_cuda_setDevice|No CUDA GPUs|no NVIDIA driver|FlashAttention"
 
 
 def launch(
@@ -245,19 +254,35 @@ class Ranks:
             raise SetupError(f"on={chosen} must name different ranks out of {one_of(range(self.world_size))}.")
         return chosen
 
-    def run_script(self, path: str | os.PathLike, *argv: object) -> None:
+    def run_script(self, path: str | os.PathLike, *argv: object, config_file: str | os.PathLike | None = None) -> None:
         """Run an unmodified training script as `__main__`, with the environment that `torchrun` would give it.
 
-        Afterwards, and after a failure, its last engine is `engine` and its globals are the ranks' variables; so are
-        the Trainers and modules in a function that failed. Call `restart()` before you run it again.
+        `config_file` is accelerate's YAML, as in `accelerate launch --config_file`. On CPU ranks, a Trainer or an
+        Accelerator that was written for GPUs uses the CPU. Afterwards, and after a failure, the script's last engine
+        is `engine` and its globals are the ranks' variables; so are the Trainers and modules in its `main()`.
+        Warns if the script built no DeepSpeed engine. Call `restart()` before you run it again.
 
         >>> nbkit.launch().run_script("train.py", "--deepspeed", "zero3.json")
         """
-        path = str(validated("path", path, Path))
-        if self._spec.placement.machines.is_local:  # a cluster's hosts have their own folders
-            path = os.path.abspath(os.path.expanduser(path))
+        path = self._path_on_ranks("path", path)
+        if config_file is not None:
+            config_file = self._path_on_ranks("config_file", config_file)
         with self._live() as world:
-            world.call(script.run, path, [str(argument) for argument in argv])
+            try:
+                engines = world.call(script.run, path, [str(argument) for argument in argv], config_file)
+            except RankError as error:
+                if self.device == "cpu" and any(re.search(_NEEDS_A_GPU, reason) for reason in error.reasons):
+                    error.add(NO_GPU)
+                raise
+        if not any(engines):
+            warnings.warn(NO_ENGINE.format(script=os.path.basename(path)), stacklevel=2)
+
+    def _path_on_ranks(self, argument: str, path: str | os.PathLike) -> str:
+        """Validate a path, and make it absolute for local ranks. A cluster's hosts have their own folders."""
+        path = str(validated(argument, path, Path))
+        if self._spec.placement.machines.is_local:
+            return os.path.abspath(os.path.expanduser(path))
+        return path
 
     def partitions(self, of: str = "engine") -> pd.DataFrame:
         """Return the partition table, one row per (parameter, rank), of the engine, Trainer or module named `of`.

@@ -24,7 +24,7 @@ SEVERITIES = ["error", "warning", "note"]
 def check(config: str | os.PathLike | Mapping, world_size: int | None = None) -> pd.DataFrame:
     """Return the faults in DeepSpeed's JSON or accelerate's YAML, as a table of `key`, `severity` and `message`.
 
-    `config` is a path or a dict.
+    `config` is a path or a dict. For a training recipe, this checks the config that its `deepspeed:` line names.
     An `error` stops a run. A `warning` is silently ignored, or fails with some launchers. A `note` is good to know.
     `world_size` lets the batch sizes be checked in full; a YAML's `num_processes` is its default.
 
@@ -56,18 +56,20 @@ def _findings(source: config_file.Source, world_size: int | None) -> list[Findin
     values, zero = dict(config_file.leaves(source.config)), read["zero"]
     autos = rules.autos(values, read["harmless"], {f.key: f.message for f in read["findings"] if f.severity != "note"})
     found = [*read["findings"], *autos, *rules.batch_sizes(values, world_size)]
-    found += rules.stages(read["sound"], zero, world_size)
-    sound = dict(config_file.leaves(read["sound"]))
-    unknown_types = {key for key in values if key.startswith("data_types.") and key not in sound}
+    found += rules.stages(read["valid_config"], zero, world_size)
+    valid = dict(config_file.leaves(read["valid_config"]))
+    unknown_types = {key for key in values if key.startswith("data_types.") and key not in valid}
     known = {key: value for key, value in values.items() if key not in unknown_types}
     found += rules.dtypes(known, zero["stage"], read["dtypes"], read["dtypes_without_zero"])
-    found += rules.clashes(sound, zero)
+    found += rules.clashes(valid, zero)
     if values.get("autotuning.enabled"):  # the autotuner takes lists of values to try, and "all" for the stage
         found = [f for f in found if not isinstance(values.get(f.key), list) and values.get(f.key) != "all"]
     if outer:
         found = list(accelerate_file.in_its_terms(found, outer, zero["stage"]))
     # Keep only the most severe finding for each key.
     best: dict[str, Finding] = {}
-    for finding in sorted(source.doubts + unknown + found, key=lambda finding: SEVERITIES.index(finding.severity)):
+    found = [*source.ambiguities, *source.ignored, *unknown, *found]
+    for finding in sorted(found, key=lambda finding: SEVERITIES.index(finding.severity)):
         best.setdefault(finding.key, finding)
-    return source.findings + list(best.values())
+    origin = [Finding("deepspeed", "note", source.origin)] if source.origin else []
+    return [*origin, *source.findings, *best.values()]

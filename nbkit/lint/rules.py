@@ -112,7 +112,7 @@ def stages(config: dict, zero: dict[str, Any], world_size: int | None) -> Iterat
         offload = zero[name] or {"device": "none"}
         if offload["device"] == "none":
             if given.get(name) and "device" not in given[name]:
-                yield about(f"{name}.device", "warning", 'With no valid device nothing is offloaded. Write "cpu".')
+                yield about(f"{name}.device", "warning", 'With no valid device nothing is offloaded. Write "cpu" to offload.')
         elif config_rules.ignores_offload(what, stage):
             message = f"Stage {stage} ignores this offload: it needs {config_rules.stages_that_offload(what)}."
             yield about(name if name in given else old_name, "warning", message)
@@ -121,10 +121,8 @@ def stages(config: dict, zero: dict[str, Any], world_size: int | None) -> Iterat
         elif offload["device"] == "nvme" and not offload["nvme_path"]:
             yield about(f"{name}.nvme_path", "error", "Offload to NVMe needs the path of a folder on that drive.")
     if stage < 3:
-        for name, value in given.items():
-            off = 1 if name.endswith("size") else False
-            if name.startswith(("zero_quantized", "zero_hpz")) and value != off:
-                yield about(name, "warning", f"ZeRO++ needs stage 3: stage {stage} ignores this.")
+        for name in config_rules.zero_plus_plus_keys(given):
+            yield about(name, "warning", f"ZeRO++ needs stage 3: stage {stage} ignores this.")
         if idle := [name for name in given if name.startswith("stage3_") and "gather" not in name]:
             yield about(idle[0], "note", f"Stage {stage} ignores {', '.join(idle)}.")
     elif world_size and not config_rules.hpz_fits(zero["zero_hpz_partition_size"], world_size):

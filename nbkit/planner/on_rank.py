@@ -215,7 +215,7 @@ def plan(setup: Setup, world_size: int) -> tuple[Row, ModelInfo, Resolved]:
     """Return the table's columns, the model's sizes and the resolved config."""
     info = analyze.analyze(setup)
     resolved = Resolved(setup, info, world_size, on_gpu=True)
-    if setup.deepspeed is not None and (ignored := config_check.check_config(resolved.config)):
-        print(f"DeepSpeed ignores these keys of the config: {', '.join(ignored)}")
+    if setup.deepspeed is not None:
+        resolved.without_effect += config_check.check_config(resolved.config)
     _refuse_what_is_not_modelled(resolved.config)
     return _columns(setup, resolved.config, world_size), info, resolved

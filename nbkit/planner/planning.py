@@ -6,6 +6,7 @@ import pandas as pd
 
 from ..config.setup import Setup
 from ..config.validate import Count, validated
+from ..engines.deepspeed.config import warn_of_settings
 from ..errors import SetupError
 from ..runtime.remote import RankModule
 from ..start import helper_rank
@@ -47,6 +48,7 @@ class Plan:
             columns, self.info, resolved = helper.call(on_rank.plan, setup, size)[0]
         self.setup, self.config, self.adjustments = setup, resolved.config, resolved.adjustments
         self.world_size = size
+        warn_of_settings(resolved.without_effect, stacklevel=4)
         self._table = from_columns(columns)
         self._table.attrs["note"] = PLAN_NOTE
         return self

@@ -1,1 +1,1 @@
-"""BatchIterator examples to an engine, take steps, and run scripts."""
+"""Deal examples to an engine, take steps, and run scripts."""

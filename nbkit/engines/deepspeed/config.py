@@ -1,6 +1,7 @@
-"""From a `Setup` to the DeepSpeed config that runs, with a list of what nbkit changed on the way."""
+"""Turn a `Setup` into the DeepSpeed config that runs, and list what nbkit changed on the way."""
 
 import copy
+import warnings
 from typing import Any
 
 from ...config.setup import OFFLOAD_KEYS, Setup, offload_device
@@ -9,7 +10,7 @@ from ...errors import SetupError, one_of
 from ...models.info import ModelInfo
 from . import config_rules
 from .config_changes import ASKED, describe, differences
-from .config_file import leaves, put
+from .config_file import Source, leaves, load, put
 
 LR, MICRO_BATCH_SIZE, MAX_GRAD_NORM = 1e-3, 2, 1.0
 TOTAL_STEPS = 1000  # for a scheduler's "auto": a notebook's run has no planned end
@@ -25,6 +26,13 @@ _SCHEDULED_RATES = {
     "CosineAnnealingLR": (None, "eta_min"),
     "CosineAnnealingWarmRestarts": (None, "eta_min"),
 }
+
+
+def warn_of_settings(lines: list[str], stacklevel: int) -> None:
+    """Give one warning for all the settings that do not act as written. `stacklevel` counts from the caller."""
+    if lines:
+        heading = "The config runs as it does under DeepSpeed, where these settings do not act as written:"
+        warnings.warn("\n  ".join([heading, *lines]), stacklevel=stacklevel + 1)
 
 
 def _rate(config: dict, key: str) -> float | None:
@@ -73,7 +81,7 @@ def _own_tp_rules(setup: Setup) -> bool:
 
 
 class Resolved:
-    """`.config` is what DeepSpeed gets; `.adjustments` says where and why that is not what was asked for.
+    """Hold the `.config` that DeepSpeed gets, and the `.adjustments` that say where and why it is not the user's.
 
     The adjustments come from comparing the two configs at the end, so a change is listed even if it gives no reason.
     """
@@ -84,6 +92,8 @@ class Resolved:
         self.config: dict[str, Any] = copy.deepcopy(setup._config)
         self._reasons: dict[str, str] = {}  # by dotted key
         self._summaries: dict[str, str] = {}  # by section: one sentence in place of a list of its changes
+        source = Source() if setup.deepspeed is None else load(setup.deepspeed)
+        self.without_effect = [str(finding) for finding in source.ignored]  # a line for each setting that does nothing
         self._stage()
         self._batch_sizes(world_size // setup.tp)
         self._precision()
@@ -93,8 +103,11 @@ class Resolved:
         self._rates()
         self._thresholds()
         self._tensor_parallel()
-        self._refuse_the_rest(world_size, on_gpu)
+        self._remaining_autos()
+        self._zero_plus_plus(world_size, on_gpu)
         self.adjustments = self._adjustments()
+        if source.origin:
+            self.adjustments.insert(0, source.origin)
 
     def _adjustments(self) -> list[str]:
         summarised = tuple(f"{section}." for section in self._summaries)
@@ -172,10 +185,9 @@ class Resolved:
                 self._remove(f"zero_optimization.{flag}", ASKED)
                 self._set(f"zero_optimization.{section}.device", "cpu" if device == "none" else "none", ASKED)
             elif device == "nvme" and config_rules.ignores_nvme(self._setup.stage):
-                raise SetupError(
-                    f"{section} to NVMe needs stage 3: at stage {self._setup.stage} DeepSpeed keeps it in memory. "
-                    'Use stage=3, or "device": "cpu".'
-                )
+                why = f"NVMe needs stage 3, and at stage {self._setup.stage} DeepSpeed keeps the state in host memory"
+                self._set(f"zero_optimization.{section}.device", "cpu", why)
+                self.without_effect.append(f"zero_optimization.{section}.device: {why}.")
 
     def _clipping(self) -> None:
         key, given = "gradient_clipping", self._get("gradient_clipping")
@@ -289,9 +301,26 @@ class Resolved:
                 "AutoTP deletes the adapters of a module that it splits."
             )
 
-    def _refuse_the_rest(self, world_size: int, on_gpu: bool) -> None:
+    def _remaining_autos(self) -> None:
+        """Remove each "auto" that DeepSpeed reads as its default, so that nbkit's own readers do the same."""
+        if self.config.get("steps_per_print") == "auto":
+            self._remove("steps_per_print", "accelerate turns these prints off")
+        for key, value in list(leaves(self.config["zero_optimization"], "zero_optimization.")):
+            if value == "auto":
+                why = 'the Trainer does not fill this "auto", and DeepSpeed takes its default'
+                self._remove(key, why)
+                self.without_effect.append(f"{key}: {why}.")
+
+    def _zero_plus_plus(self, world_size: int, on_gpu: bool) -> None:
+        """Remove the ZeRO++ settings that the stage ignores, and refuse those that cannot run."""
         zero = self.config["zero_optimization"]
-        if not on_gpu and (quantized := [key for key in zero if key.startswith("zero_quantized") and zero[key]]):
+        if self._setup.stage < 3:
+            for name in config_rules.zero_plus_plus_keys(zero):
+                why = f"ZeRO++ needs stage 3, and stage {self._setup.stage} ignores it"
+                self._remove(f"zero_optimization.{name}", why)
+                self.without_effect.append(f"zero_optimization.{name}: {why}.")
+        quantized = [key for key in zero if key.startswith("zero_quantized") and zero[key]]
+        if quantized and not on_gpu:
             raise SetupError(f"ZeRO++'s {', '.join(quantized)} need CUDA kernels. Use GPUs, or set them to false.")
         group = zero.get("zero_hpz_partition_size")
         if isinstance(group, int) and not config_rules.hpz_fits(group, world_size):

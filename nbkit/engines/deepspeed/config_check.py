@@ -1,4 +1,4 @@
-"""Ask the installed DeepSpeed about a config, on a throw-away rank."""
+"""Ask the installed DeepSpeed about a config, on a helper rank."""
 
 import copy
 import difflib
@@ -32,6 +32,26 @@ _CLASSES = dict.fromkeys(("adam", "adamw"), (adam.FusedAdam, adam.DeepSpeedCPUAd
 _CLASSES |= {"lion": (lion.FusedLion, lion.DeepSpeedCPULion), "adagrad": (optim.Adagrad, adagrad.DeepSpeedCPUAdagrad)}
 _OWN_AUTO = ("data_types.keep_in_fp32_modules", "pipeline.stages")
 _UNKNOWN = "DeepSpeed does not know it, and ignores it."
+_CHANGES_THE_RUN = "That changes the run. To keep the run as it is, leave the key or delete it."
+MAX_STRAY_KEYS = 8  # a file with more unknown top-level keys is one that a framework reads too
+
+
+def _framework_keys(config: dict) -> Iterator[Finding]:
+    """Yield one warning for all the keys of a framework that shares the file, as GPT-NeoX does. Deletes those keys.
+
+    They get no advice: the framework would no longer find a key that was moved or renamed.
+    """
+    known = known_keys.sections()[()].names
+    unknown = [name for name in config if name not in known and not name.startswith("_")]
+    foreign = [name for name in unknown if not closest(name, known)]  # a misspelling keeps its own finding
+    if len(foreign) > MAX_STRAY_KEYS:
+        for name in foreign:
+            del config[name]
+        message = (
+            f"DeepSpeed ignores {len(foreign)} keys, which seem to belong to a framework that reads this file too: "
+            f"{', '.join(foreign)}. nbkit ignores them as well."
+        )
+        yield Finding("", "warning", message)
 
 
 def _stray_keys(config: dict) -> Iterator[Finding]:
@@ -46,9 +66,10 @@ def _stray_keys(config: dict) -> Iterator[Finding]:
             hint = f" Keys like it: {', '.join(like)}." if like else ""
             if section.fields and value != "auto":  # pydantic never sees an "auto"
                 message = f"DeepSpeed rejects {name}={value!r:.60}: Extra inputs are not permitted."
-                yield Finding(key, "error", message + (f" {advice} Or delete it." if advice else f" Delete it.{hint}"))
+                way_out = f"Delete it. Or, if it should take effect: {advice}" if advice else f"Delete it.{hint}"
+                yield Finding(key, "error", f"{message} {way_out}")
             elif not name.startswith("_"):
-                message = f"DeepSpeed ignores this key here. {advice}" if advice else _UNKNOWN + hint
+                message = f"DeepSpeed ignores this key here. {advice} {_CHANGES_THE_RUN}" if advice else _UNKNOWN + hint
                 yield Finding(key, "warning", message)
         elif name in section.fields:
             if (extra := getattr(section.fields[name], "json_schema_extra", None) or {}).get("deprecated"):
@@ -76,7 +97,7 @@ def _parse(config: dict) -> DeepSpeedConfig:
     batch = {"train_batch_size": None, "train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1}
     config = copy.deepcopy(config)
     if isinstance(config.get("aio"), dict):
-        config["aio"].pop("use_gds", None)  # DeepSpeed would object that this throw-away rank has no GPU
+        config["aio"].pop("use_gds", None)  # DeepSpeed would object that this helper rank has no GPU
     return DeepSpeedConfig(config | batch | {"sequence_parallel_size": 1})
 
 
@@ -184,7 +205,7 @@ def review(config: dict) -> tuple[list[Finding], dict[str, Any]]:
     """Return findings on what DeepSpeed rejects or ignores, and the config without that. Does not judge "auto"."""
     logger.setLevel(logging.CRITICAL)  # DeepSpeed would repeat its warnings at every parse
     config = copy.deepcopy(config)
-    findings = [*_stray_keys(config), *_rejected(config), *_left_to_the_engine(config)]
+    findings = [*_framework_keys(config), *_stray_keys(config), *_rejected(config), *_left_to_the_engine(config)]
     findings += _optimizer_and_scheduler(config, _parse(config))
     return findings, config
 
@@ -205,20 +226,24 @@ def _dtypes_without_zero() -> set[tuple[str, str]]:
     return accepted
 
 
-def reading(config: dict) -> dict[str, Any]:
-    """Return `review`'s result, the parsed ZeRO settings, the valid dtypes, and the keys where "auto" is harmless."""
-    findings, sound = review(config)
+def _harmless_autos(config: dict, valid_config: dict) -> set[str]:
+    """Return the keys whose "auto" DeepSpeed by itself accepts: it ignores the key, or takes its default."""
     models = {".".join(path) for path, section in known_keys.sections().items() if section.fields}
     autos = [key for key, value in leaves(config) if value == "auto"]
-    read = dict(leaves(sound))
-    harmless = {key for key in autos if key not in read or key in _OWN_AUTO or key.rpartition(".")[0] in models}
-    zero = _parse(sound).zero_config.model_dump(mode="json", warnings=False)
+    read = dict(leaves(valid_config))
+    return {key for key in autos if key not in read or key in _OWN_AUTO or key.rpartition(".")[0] in models}
+
+
+def reading(config: dict) -> dict[str, Any]:
+    """Return `review`'s result, the parsed ZeRO settings, the valid dtypes, and the keys where "auto" is harmless."""
+    findings, valid_config = review(config)
+    zero = _parse(valid_config).zero_config.model_dump(mode="json", warnings=False)
     dtypes = {text: dtype.name for text, dtype in DtypeEnum._value2member_map_.items() if isinstance(text, str)}
     return {
         "findings": findings,
-        "sound": sound,
+        "valid_config": valid_config,
         "zero": zero,
-        "harmless": harmless,
+        "harmless": _harmless_autos(config, valid_config),
         "dtypes": dtypes,
         "dtypes_without_zero": _dtypes_without_zero(),
     }
@@ -246,15 +271,28 @@ def launcher_keys(launcher: dict) -> list[Finding]:
 
 
 def check_config(config: dict) -> list[str]:
-    """Refuse a resolved config that would not run as written. Returns unknown keys, maybe another program's."""
-    findings, sound = review(config)
-    autos = [key for key, value in leaves(sound) if str(value).lower() == "auto" and key not in _OWN_AUTO]
+    """Refuse a resolved config that DeepSpeed cannot run. Returns a line for each key that does not act as written."""
+    findings, valid_config = review(config)
+    harmless = _harmless_autos(config, valid_config)
+    autos = [key for key, value in leaves(valid_config) if str(value).lower() == "auto" and key not in harmless]
     if autos:
         raise SetupError(f'The Trainer does not fill "auto" at {", ".join(autos)}. Write a value there.')
-    if faults := [f for f in findings if f.severity != "note" and _UNKNOWN not in f.message]:
-        raise SetupError("The DeepSpeed config is refused." + "".join(f"\n  {f.key}: {f.message}" for f in faults[:10]))
-    zero = _parse(sound).zero_config
-    for section in (zero.offload_param, zero.offload_optimizer):
-        if section and section.device == "nvme" and not os.access(Path(section.nvme_path or "/-"), os.W_OK):
-            raise SetupError(f"The config's nvme_path, {section.nvme_path}, is not a folder that you can write to.")
-    return [finding.key for finding in findings if _UNKNOWN in finding.message]
+    # A bad steps_per_print is only a warning in `check`, because the Trainer replaces it.
+    faults = [f for f in findings if f.severity == "error" or f.key == "steps_per_print"]
+    if faults:
+        raise SetupError("The DeepSpeed config is refused." + "".join(f"\n  {f}" for f in faults[:10]))
+    return [str(finding) for finding in findings if finding.severity == "warning"]
+
+
+def check_nvme_paths(config: dict) -> None:
+    """Refuse an NVMe folder that DeepSpeed can neither write to nor make on this host."""
+    for name in ("offload_param", "offload_optimizer"):
+        section = config["zero_optimization"].get(name) or {}
+        if section.get("device") != "nvme":
+            continue
+        if not section.get("nvme_path"):
+            raise SetupError(f"{name} goes to NVMe, but has no nvme_path. Give the path of a folder on that drive.")
+        folder = Path(section["nvme_path"]).absolute()
+        nearest = next(filter(os.path.exists, [folder, *folder.parents]))
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise SetupError(f"The config's nvme_path, {folder}, is not a folder that you can write to or make.")

@@ -20,6 +20,16 @@ def ignores_nvme(stage: int) -> bool:
     return stage < 3
 
 
+def zero_plus_plus_keys(zero: dict) -> list[str]:
+    """Return the ZeRO++ settings that a `zero_optimization` section turns on. Only stage 3 reads them."""
+    keys = []
+    for name, value in zero.items():
+        off = 1 if name.endswith("size") else False
+        if name.startswith(("zero_quantized", "zero_hpz")) and value != off:
+            keys.append(name)
+    return keys
+
+
 def hpz_fits(partition_size: int, world_size: int) -> bool:
     """Return whether hpZ's groups divide the ranks. DeepSpeed cuts a group that is too large down to the world."""
     return partition_size <= 1 or world_size % min(partition_size, world_size) == 0

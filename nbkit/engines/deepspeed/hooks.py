@@ -1,11 +1,13 @@
 """Wrap DeepSpeed's classes, so that nbkit can find and read every engine. No hook changes what an engine computes."""
 
+import contextlib
 import dis
 import functools
 import itertools
 import sys
 import traceback
 import types
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import deepspeed
@@ -15,6 +17,7 @@ from . import autotp, gradient_hooks, half_steps
 
 __tracebackhide__ = True
 _STORES_ENGINE = {("STORE_NAME", "engine"), ("STORE_GLOBAL", "engine")}
+_listeners: list[Callable[[], None]] = []
 
 
 def install() -> None:
@@ -23,6 +26,16 @@ def install() -> None:
     gradient_hooks.watch(deepspeed.DeepSpeedEngine)
     half_steps.watch(deepspeed.DeepSpeedEngine)
     _announce_compiling(deepspeed.ops.op_builder.builder.OpBuilder)
+
+
+@contextlib.contextmanager
+def on_new_engine(listener: Callable[[], None]) -> Iterator[None]:
+    """Call `listener` at the start of each engine's constructor, inside the block."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
 
 
 def _code_that_assigns_engine() -> list[types.CodeType]:
@@ -49,6 +62,8 @@ def _bind_new_engines(engine_class: Any) -> None:
         earlier = getattr(NAMESPACE.get("engine"), "__dict__", {}).get("nbkit_binders", ())
         if not set(map(id, earlier)) & set(map(id, self.nbkit_binders)):
             NAMESPACE["engine"] = self  # before the constructor runs, so that a half-built engine can be read
+        for listener in _listeners:
+            listener()
         construct(self, *args, **kwargs)
 
     engine_class.__init__ = __init__
