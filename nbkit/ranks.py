@@ -367,19 +367,28 @@ class Ranks:
             self._require_stage_3(of)
         return events
 
-    def verify(self, steps: int = 2, data: Any = None, *, adjusted: bool = True) -> pd.DataFrame:
+    def verify(
+        self,
+        steps: int = 2,
+        data: Any = None,
+        *,
+        adjusted: bool = True,
+        answer_only: bool | None = None,
+        collate: Callable | None = None,
+    ) -> pd.DataFrame:
         """Check that this setup computes what one unpartitioned process does. Returns a row per parameter, with `ok`.
 
         It compares losses, logits, gradients and updated weights, on fresh ranks: yours, and whatever you did to
-        them, play no part. `data` is as for `train`. `adjusted=False` leaves out nbkit's repairs, to show what
-        DeepSpeed alone makes of the setup.
+        them, play no part. `data`, `answer_only` and `collate` are as for `train`. `adjusted=False` leaves out nbkit's
+        repairs, to show what DeepSpeed alone makes of the setup.
 
         >>> assert ranks.verify().ok.all()
         """
         from .verify.comparison import verify
 
         steps = validated("steps", steps, Count)
-        return verify(self._spec, self._batches("verify", data, []), steps, adjusted, self._gpu_memory())
+        batches = self._batches("verify", data, [], answer_only, collate)
+        return verify(self._spec, batches, steps, adjusted, self._gpu_memory())
 
     def gather(self, parameter: str, what: str = "weight", of: str = "engine") -> Any:
         """Return one parameter, whole across ZeRO and TP, as a CPU tensor. A tied parameter goes by any of its names.
@@ -411,11 +420,15 @@ class Ranks:
             world.call(gradient_hooks.keep, bool(on))
         return self
 
-    def train(self, steps: int = 1, data: Any = None) -> pd.DataFrame:
+    def train(
+        self, steps: int = 1, data: Any = None, *, answer_only: bool | None = None, collate: Callable | None = None
+    ) -> pd.DataFrame:
         """Take optimizer steps. Returns `step`, `loss` (the data-parallel mean), `grad_norm` and `seconds`.
 
-        Without `data`, each rank repeats its own `batch`. `data` is a list or `Dataset` of examples, dealt out in
-        order and cycled: texts, lists of token ids, or dicts of `text`, `messages` or the forward's arguments.
+        Without `data`, each rank repeats its own `batch`. `data` is a list, a `Dataset` or a JSON Lines file, dealt
+        out in order and cycled: texts, lists of token ids, or dicts of `text`, `messages`, `prompt` and `completion`
+        or the forward's arguments. `answer_only=True` puts the loss on the assistant's tokens alone; left out, only a
+        `prompt` has no loss. `collate` is your own function from a list of examples to the forward's arguments.
         `grad_norm` is before clipping, and NaN where fp16 overflowed and the step was skipped. An interrupt lets the
         step under way finish, for up to 5 s. After a step that was cut short, `train` asks for `restart()`.
 
@@ -423,7 +436,7 @@ class Ranks:
         """
         steps = validated("steps", steps, Index)
         rows: list[tuple] = []
-        batches = self._batches("train", data, self._places)
+        batches = self._batches("train", data, self._places, answer_only, collate)
         spent = 0.0
         with self._live() as world, StatusLine() as bar:
             for done in range(steps):
@@ -436,10 +449,12 @@ class Ranks:
                 spent += max(seconds)
         return pd.DataFrame(rows, columns=["step", "loss", "grad_norm", "seconds"])
 
-    def _batches(self, caller: str, data: Any, places: list[Place]) -> BatchIterator:
+    def _batches(
+        self, caller: str, data: Any, places: list[Place], answer_only: bool | None, collate: Callable | None
+    ) -> BatchIterator:
         if not self.setup:
             raise SetupError(f"{caller} needs a setup; these ranks are bare. Launch with one, or switch(model=...).")
-        return BatchIterator(data, self.setup, self.config, self.world_size, places)
+        return BatchIterator(data, self.setup, self.config, self.world_size, places, answer_only, collate)
 
     def switch(self, **changes: Any) -> Self:
         """Start fresh processes for a changed setup. Takes `Setup`'s arguments, `world_size` and `pins`.

@@ -1,17 +1,15 @@
 """Read a user's conversations: JSON Lines of `messages`, a `datasets.Dataset` or a list."""
 
-import io
 import json
 import os
-import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..errors import SetupError, one_of
+from ..training.jsonl import read_rows
 
-SIZE_LIMIT = 500_000_000  # every rank gets a copy
 ROLES = ("system", "user", "assistant", "tool")
 ROW_KEYS = ("messages", "tools", "documents", "chat_template_kwargs")
 # Arguments of `apply_chat_template` that say how to render, and are no variables of the template.
@@ -45,33 +43,6 @@ class Chat:
         kept = {"role", "content", *extras}
         messages = [{key: value for key, value in turn.items() if key in kept} for turn in self.messages]
         return Chat(self.where, messages, {key: value for key, value in self.variables.items() if key in kept})
-
-
-def _rows(path: Path) -> Iterator[tuple[str, Any]]:
-    """Yield the place and the value of each row of a file: the items of one JSON array, or JSON Lines."""
-    try:
-        if path.stat().st_size > SIZE_LIMIT:
-            raise SetupError(f"{path} is over {SIZE_LIMIT // 10**6} MB. A study needs only a sample of it.")
-        raw = path.read_bytes()
-        text = raw.decode(json.detect_encoding(raw))
-    except (OSError, UnicodeError) as error:
-        raise SetupError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
-    if re.match(r"\s*\[", text):
-        try:
-            rows = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise SetupError(f"{path.name} is not one JSON array: {error}. Each row should be {_SHAPE}.") from None
-        yield from ((f"row {index} of {path.name}", row) for index, row in enumerate(rows))
-        return
-    # `splitlines` would also split at U+2028, which may stand inside a JSON string.
-    for number, line in enumerate(io.StringIO(text, newline=None), 1):
-        if line.strip() and not line.lstrip().startswith(("#", "//")):
-            where = f"line {number} of {path.name}"
-            try:
-                yield where, json.loads(line)
-            except (ValueError, RecursionError) as error:
-                reason = getattr(error, "msg", error)
-                raise SetupError(f"{where} is not JSON: {reason}. Each line should be {_SHAPE}.") from None
 
 
 def _without_padding(value: Any, feature: Any) -> Any:
@@ -138,7 +109,7 @@ def _checked(where: str, row: Any) -> Chat:
 def read_chats(source: Any, name: str = "data") -> list[Chat]:
     """Return the conversations in `source`, or raise a SetupError that names the first bad row."""
     if isinstance(source, str | os.PathLike):
-        rows = _rows(Path(os.path.expanduser(source)))
+        rows = read_rows(Path(os.path.expanduser(source)), _SHAPE)
     elif isinstance(source, Mapping) or not hasattr(source, "__len__"):
         raise SetupError(f"{name} should be a JSON Lines file, a list, or one split of a Dataset.")
     else:

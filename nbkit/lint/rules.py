@@ -112,7 +112,9 @@ def stages(config: dict, zero: dict[str, Any], world_size: int | None) -> Iterat
         offload = zero[name] or {"device": "none"}
         if offload["device"] == "none":
             if given.get(name) and "device" not in given[name]:
-                yield about(f"{name}.device", "warning", 'With no valid device nothing is offloaded. Write "cpu" to offload.')
+                yield about(
+                    f"{name}.device", "warning", 'With no valid device nothing is offloaded. Write "cpu" to offload.'
+                )
         elif config_rules.ignores_offload(what, stage):
             message = f"Stage {stage} ignores this offload: it needs {config_rules.stages_that_offload(what)}."
             yield about(name if name in given else old_name, "warning", message)

@@ -1,4 +1,4 @@
-"""One optimizer step of the engine that nbkit built."""
+"""Take one optimizer step of the engine that nbkit built."""
 
 import math
 import time
@@ -14,6 +14,7 @@ from ..errors import SetupError
 from ..runtime.rank.collectives import finish_collectives
 from ..runtime.rank.namespace import NAMESPACE
 from .collate import Collator
+from .data import DataOptions
 from .examples import Notes
 
 
@@ -24,13 +25,13 @@ def loss_of(output: Any) -> torch.Tensor:
     return loss
 
 
-def own_batches(examples: list[list[list]] | None, source: str | None, tp: int) -> tuple[list[dict[str, Any]], Notes]:
+def own_batches(examples: list[list[list]] | None, options: DataOptions, tp: int) -> tuple[list[dict[str, Any]], Notes]:
     """Return this rank's batch for each micro step, and notes on what does not reach the model.
 
     `examples` is indexed by micro step, then by data-parallel rank.
     """
     if examples:
-        collate = Collator(NAMESPACE["engine"].module, source)
+        collate = Collator(NAMESPACE["engine"].module, NAMESPACE.get("tokenizer"), options)
         # Every rank collates every batch, so that all of them fail alike on a bad example.
         return [[collate(rows) for rows in micro][NAMESPACE["rank"] // tp] for micro in examples], collate.notes
     if NAMESPACE["batch"] is None:
@@ -56,9 +57,10 @@ def _scale_of_the_norm(optimizer: Any) -> float:
     return getattr(optimizer, "loss_scale_config", optimizer).cur_scale  # older releases keep it on the optimizer
 
 
-def step(examples: list[list[list]] | None, source: str | None, tp: int) -> tuple[float, float, float, Notes]:
+def step(examples: list[list[list]] | None, options: DataOptions, tp: int) -> tuple[float, float, float, Notes]:
     """Take a step on the examples. Returns loss, gradient norm, seconds and the notes on the data."""
-    batches, notes = own_batches(examples, source, tp)
+    NAMESPACE["engine"].train()  # as the Trainer does, also after `model.eval()`
+    batches, notes = own_batches(examples, options, tp)
     return *step_on(batches), notes
 
 

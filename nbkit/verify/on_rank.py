@@ -18,6 +18,7 @@ from ..engines.deepspeed.config_check import DEEPSPEEDS_OWN
 from ..errors import SetupError
 from ..models import build
 from ..runtime.rank.namespace import NAMESPACE
+from ..training.data import DataOptions
 from ..training.step import cast, loss_of, own_batches, step_on
 
 Tensors = dict[str, torch.Tensor]
@@ -50,12 +51,12 @@ def _stop_dropout(engine: Any) -> None:
                 setattr(module, name, 0.0)
 
 
-def observed_step(examples: list[list[list]] | None, source: str | None, tp: int) -> dict[str, Any]:
+def observed_step(examples: list[list[list]] | None, options: DataOptions, tp: int) -> dict[str, Any]:
     """On a rank: take a step, without dropout, whose draws one process could not repeat."""
     engine, outputs = NAMESPACE["engine"], []
     _stop_dropout(engine)
     full_precision()
-    batches, notes = own_batches(examples, source, tp)
+    batches, notes = own_batches(examples, options, tp)
     for topic, note in notes.items():
         if topic not in _said and NAMESPACE["rank"] == 0:
             _said.add(topic)
