@@ -18,10 +18,19 @@ from ..models.tiny_models import TINY, tiny
 from .cache import cache_root
 from .validate import Amount, AnyCase, Count, Index, Whole, validated
 
+
+def _as_list(value: Any) -> Any:
+    """Put a lone name in a list, and sort a set, whose order differs between processes."""
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)
+    return [value] if isinstance(value, str) else value
+
+
 Stage = Annotated[Literal[0, 1, 2, 3], Whole]
 Offload = Annotated[Literal["none", "optimizer", "parameters", "both"], AnyCase]
 Dtype = Annotated[Literal["fp32", "bf16", "fp16"], AnyCase]
-Names = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+Tokens = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_as_list)]
 _OFFLOADS = {(False, False): "none", (True, False): "optimizer", (False, True): "parameters", (True, True): "both"}
 # For each thing that can be offloaded: its section in DeepSpeed's config, and the flag that older configs use.
 OFFLOAD_KEYS = {"optimizer": ("offload_optimizer", "cpu_offload"), "parameters": ("offload_param", "cpu_offload_param")}
@@ -73,6 +82,8 @@ class Setup:
     or `"llama-3-70b"`. `deepspeed` is a config of your own, as a path or a dict.
     Left out, `stage`, `offload`, `tp` and `dtype` come from that config, else they are 3, `"none"`, 1 and `"fp32"`;
     `lr`, `micro_batch_size` and `max_grad_norm` do too, else they are 1e-3, 2 and 1.0.
+    `seq_len` is the length of the built-in batch, and the limit on an example's. `add_tokens` are added to the
+    tokenizer, and the embeddings grow to hold them before they are partitioned.
 
     >>> Setup("tiny-llama", stage=2, offload="optimizer", lora=Lora(r=4)).replace(stage=3)
     """
@@ -89,6 +100,8 @@ class Setup:
     lr: Amount | None = None
     micro_batch_size: Count | None = None
     max_grad_norm: Amount | None = None
+    seq_len: Count | None = None
+    add_tokens: Tokens | None = None
     _given: dict[str, Any] = field(init=False, compare=False)
     _config: dict[str, Any] = field(init=False)
 

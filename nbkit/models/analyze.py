@@ -1,5 +1,6 @@
 """Check a setup against its model, on a helper rank and without loading weights."""
 
+import contextlib
 import re
 import warnings
 from typing import Any
@@ -16,6 +17,7 @@ from ..engines.deepspeed import releases
 from ..errors import SetupError, first_line, suggest
 from .build import add_lora, has_weights, model_config
 from .info import ModelInfo
+from .tokenizer import load_tokenizer
 
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _TP_STYLES = {"colwise", "rowwise", "colwise_gather_output", "colwise_rep", "embedding_rowwise"}
@@ -208,3 +210,5 @@ def fetch_weights(setup: Setup) -> None:
     if has_weights(setup.source):
         huggingface_hub.utils.enable_progress_bars()
         weight_files(setup.source)
+        with contextlib.suppress(SetupError):  # token ids can be trained on without it
+            load_tokenizer(setup, download=True)

@@ -74,7 +74,7 @@ def make_model(setup: Setup, config: dict) -> torch.nn.Module:
     return model
 
 
-def random_batch(model: Any, rows: int, seed: int) -> dict[str, torch.Tensor] | None:
+def random_batch(model: Any, rows: int, seed: int, seq_len: int | None = None) -> dict[str, torch.Tensor] | None:
     """Return random tokens for a language model, and None for any other."""
     base = without_peft(model)
     arguments = inspect.signature(base.forward).parameters
@@ -82,6 +82,6 @@ def random_batch(model: Any, rows: int, seed: int) -> dict[str, torch.Tensor] | 
     if "input_ids" not in arguments or not embeddings:
         return None
     generator = torch.Generator().manual_seed(seed)
-    ids = torch.randint(embeddings[0].num_embeddings, (rows, SEQUENCE_LENGTH), generator=generator)
+    ids = torch.randint(embeddings[0].num_embeddings, (rows, seq_len or SEQUENCE_LENGTH), generator=generator)
     ids = ids.to(NAMESPACE["device"])
     return {"input_ids": ids, **({"labels": ids.clone()} if "labels" in arguments else {})}

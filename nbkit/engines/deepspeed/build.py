@@ -32,7 +32,7 @@ def build(setup: Setup, config: dict, repair: bool = True) -> list[str]:
     adjustments: list[str] = []
     with quiet(), workarounds.while_building(setup, adjustments):
         model = NAMESPACE["model"] = make_model(setup, config)
-        NAMESPACE["batch"] = random_batch(model, config["train_micro_batch_size_per_gpu"], own_seed)
+        NAMESPACE["batch"] = random_batch(model, config["train_micro_batch_size_per_gpu"], own_seed, setup.seq_len)
         trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         engine, *_ = deepspeed.initialize(model=model, model_parameters=trainable, config=config)
     if repair:
