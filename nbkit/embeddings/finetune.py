@@ -170,11 +170,11 @@ def run(job: Job) -> dict[str, Any]:
         sft = sft_arguments(job.sft)
         args = trl.SFTConfig(scratch, deepspeed=job.config, use_cpu=device.type == "cpu", **sft)  # starts zero.Init
         args.log_level_replica = job.sft.get("log_level_replica", "error")
-        tokenizer = tokenizer_for(setup.source, job.chat, job.end_token)
+        tokenizer = tokenizer_for(setup, job.chat, job.end_token)
         model = transformers.AutoModelForCausalLM.from_pretrained(
             setup.source, dtype=DTYPES[setup.dtype], local_files_only=True
         )
-        grown = _make_room(model, tokenizer, job.chat.added)
+        grown = _make_room(model, tokenizer, job.chat.new_tokens)
         with _gathered(*_ends(model), final_norm(model)):
             before = [module.weight.to("cpu", copy=True) for module in _ends(model)]
             head, end = live_head(model), tokenizer.convert_tokens_to_ids(job.end_token)
@@ -186,7 +186,9 @@ def run(job: Job) -> dict[str, Any]:
         trainer = ChatTrainer(model, args, job.training, tokenizer)
         trainer.remove_callback(transformers.PrinterCallback)
         trains = check_trains(trainer.model, setup.lora)
-        held_out = HeldOut(job.held_out, tokenizer, job.end_token, job.chat.token_ids, device)
+        held_out = HeldOut(
+            job.held_out, tokenizer, job.end_token, job.chat.token_ids, device, job.chat.data_tokens.values()
+        )
         measure = _Measure(job, trainer, held_out)
         trainer.add_callback(measure)
         trainer.train()

@@ -158,6 +158,8 @@ def for_the_trainer(setup: Setup, resolved: dict, sft: Mapping[str, Any], steps:
         "report_to": "none",
         "disable_tqdm": True,
     }
+    if setup.seq_len is not None:
+        arguments["max_length"] = setup.seq_len
     training = Training(config, arguments)
     _take_scheduler(training, setup._config, resolved, sft, steps)
     _take_optimizer(training, setup._config, resolved, sft)

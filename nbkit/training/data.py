@@ -16,7 +16,7 @@ from .jsonl import read_rows
 MAX_PLACES = 16  # each keeps its data alive
 MAX_COMPARED = 10_000  # examples of a Dataset, which may have to read or compute each one
 _ROW = 'an object such as {"text": ...}, {"messages": ...} or {"prompt": ..., "completion": ...}'
-_FORMS = "data should be a list, a Dataset or the path of a JSON Lines file, with at least one example"
+_FORMS = "data should be a list or a Dataset with at least one example, or the path of a JSON Lines file"
 
 
 @dataclass(frozen=True)

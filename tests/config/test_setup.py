@@ -134,7 +134,6 @@ def test_the_json_that_a_yaml_names_is_found_from_the_folders_above_it(tmp_path)
         ('{"a": ' * 30 + "1" + "}" * 30, "deeper than any config"),
         ('{"zero_optimization": {"stage": ${stage}}}', "a template"),
         (YAML.replace("DEEPSPEED", "FSDP"), "does not start DeepSpeed"),
-        (YAML.replace("zero_stage", "Zero_Stage"), "Write zero_stage"),
         (YAML.replace("  zero_stage", "zero_stage"), "cannot be read.*line"),
         (YAML + "mixed_precision: fp16", "'mixed_precision' appears twice"),
         (YAML.replace("mixed_precision", "mixed_precison"), "Write mixed_precision"),

@@ -22,6 +22,7 @@ if __name__ == "__main__":
 
 
 @pytest.mark.oldest
+@pytest.mark.filterwarnings("ignore:.*without building a DeepSpeed engine")
 def test_a_plain_script_and_edits_to_its_helper(bare, tmp_path):
     (script := tmp_path / "my job.py").write_text(PLAIN, newline="\r\n")
     for value, restart in ((1, True), (2, False), (3, False)):
@@ -56,6 +57,54 @@ def test_a_trl_script_fails_is_inspected_and_runs_with_an_edited_config(bare, tm
     bare.restart().keep_gradients().run_script(job / "train.py", *argv)
     assert gradients[0].any() and not bare.partitions().sharded.any()
     torch.testing.assert_close(bare.gather(name, "last_grad"), gradients[0])
+
+
+FOR_GPUS = """
+import sys, transformers
+def main():
+    args = transformers.TrainingArguments(
+        sys.argv[2], max_steps=2, per_device_train_batch_size=2, bf16=True, tf32=True, ddp_backend="nccl",
+        report_to="none", save_strategy="no", disable_tqdm=True,
+    )
+    net = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+    net.register_forward_pre_hook(lambda m, a, k: seen.extend(k["input_ids"][:, 0].tolist()), with_kwargs=True)
+    transformers.Trainer(net, args, train_dataset=[{"input_ids": [i] * 4, "labels": [i] * 4} for i in range(8)]).train()
+seen = []
+main()
+"""
+ACCELERATE = (
+    "distributed_type: DEEPSPEED\nnum_processes: 8\nmixed_precision: bf16\ndeepspeed_config:\n  zero_stage: 3\n"
+)
+
+
+@pytest.mark.slow
+@pytest.mark.oldest
+def test_a_script_for_gpus_with_and_without_accelerates_yaml(launch, tmp_path, capsys):
+    (script := tmp_path / "train.py").write_text(FOR_GPUS)
+    (launcher := tmp_path / "zero3.yaml").write_text(ACCELERATE)
+    ranks, argv = launch(device="cpu"), [nbkit.tiny("tiny-qwen2"), tmp_path]
+    ranks.run_script(script, *argv, config_file=launcher)
+    first, second = ranks.run("seen")
+    assert sorted(first + second) == list(range(8))
+    assert ranks.run("engine.zero_optimization_stage(), engine.bfloat16_enabled()") == [(3, True)] * 2
+    assert ranks.partitions("trainer").equals(ranks.partitions()) and ranks.partitions("net").status.notna().all()
+    printed = capsys.readouterr().out
+    assert "use_cpu=True" in printed and "num_processes: 8" in printed
+
+    with pytest.warns(UserWarning, match="without building a DeepSpeed engine.*config_file="):
+        ranks.restart().run_script(script, *argv)
+    assert ranks.run("seen") == [first, second] and ranks.run("trainer.state.global_step") == [2, 2]
+
+
+def test_what_a_script_cannot_have_is_explained(launch, tmp_path):
+    (script := tmp_path / "train.py").write_text("import torch\ntorch.ones(1).cuda()")
+    ranks = launch(device="cpu")
+    for text, message in [("distributed_type: FSDP", "takes DEEPSPEED"), ('{"train_batch_size": 2}', "own arguments")]:
+        (launcher := tmp_path / "launch.yaml").write_text(text)
+        with pytest.raises(SetupError, match=message):
+            ranks.run_script(script, config_file=launcher)
+    with pytest.raises(RankError, match="These ranks are on the CPU"):
+        ranks.run_script(script)
 
 
 def test_a_scripts_own_engine_is_not_replaced_by_its_second_one(bare, tmp_path):
