@@ -12,6 +12,9 @@ from transformers import GPT2Config
 
 import nbkit
 from nbkit import Lora, RankError, Setup, SetupError
+from nbkit.engines.deepspeed import releases
+
+pytestmark = pytest.mark.oldest
 
 
 def test_import_is_light():
@@ -115,7 +118,7 @@ def test_a_name_error_after_a_switch_says_the_ranks_are_fresh(ranks):
         ({"world_size": 0}, "world_size=0"),
         ({"world_size": 10**6}, "1000000 ranks need at least"),
         ({"model": GPT2Config(n_embd=12288, n_head=96, n_layer=96)}, r"2 ranks need at least 2.\d TiB .* is free"),
-        ({"deepspeed": {"bf16": {"loss_scale": 0}}}, "loss_scale=0: Extra inputs"),
+        ({"deepspeed": {"bf16": {"loss_scale": 0}}}, r"loss_scale(=0: Extra inputs|: DeepSpeed ignores this key here)"),
         ({"deepspeed": {"optimizer": {"type": "Adamm"}}}, "'Adamm', which is unknown.*'Adam'"),
         ({"deepspeed": {"optimizer": {"type": "Adam", "params": {"beta": 1}}}}, "not valid.*'beta'"),
         ({"deepspeed": {"scheduler": {"type": "WarmupDecayLR", "params": {}}}}, "not valid.*total_num_steps"),
@@ -125,6 +128,8 @@ def test_a_name_error_after_a_switch_says_the_ranks_are_fresh(ranks):
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )
 def test_a_refused_switch_keeps_the_running_ranks(kept, changes, message):
+    if "tp" in changes and releases.tp_refusal(kept.versions["deepspeed"]):
+        message = "needs DeepSpeed"
     with pytest.raises(SetupError, match=message):
         kept.switch(**changes)
     assert kept.run("mine") == [0, 1]

@@ -9,7 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
+import torch
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime import engine as engine_module
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 from deepspeed.runtime.zero import GatheredParameters, parameter_offload
 
@@ -64,7 +66,10 @@ def _give_wrappers_their_own_hooks(stack: contextlib.ExitStack, adjustments: lis
 
 
 def fp16_allowed() -> Any:
-    return mock.patch.object(get_accelerator(), "is_fp16_supported", lambda: True)
+    """Return a context in which DeepSpeed believes that this device has fp16."""
+    accelerator = get_accelerator()
+    dtypes = list(dict.fromkeys([*accelerator.supported_dtypes(), torch.float16]))
+    return mock.patch.multiple(accelerator, is_fp16_supported=lambda: True, supported_dtypes=lambda: dtypes)
 
 
 def _token_rows(layer: Any, weight: Any, rows: list[int], width: int) -> Any:
@@ -73,7 +78,7 @@ def _token_rows(layer: Any, weight: Any, rows: list[int], width: int) -> Any:
 
 
 def repair(engine: Any, setup: Setup, adjustments: list[str]) -> None:
-    """Stage 0 in 16 bits."""
+    """Patch three DeepSpeed bugs at stage 0 in fp16 or bf16: the dummy step, the TP norm and the loss scale."""
     if setup.stage != 0 or setup.dtype == "fp32":
         return
     if isinstance(engine.optimizer, FP16_UnfusedOptimizer):
@@ -82,7 +87,10 @@ def repair(engine: Any, setup: Setup, adjustments: list[str]) -> None:
         if setup.tp > 1:
             _mark_split_gradients(engine.optimizer)
             adjustments.append("Gradients are marked as split by TP, or stage 0 clips by one rank's norm.")
-    if setup.dtype == "fp16" and hasattr(engine, "_backward_prologue"):
+    if setup.dtype == "fp16":
+        _allow_fp16_in_backward(engine)
+    # Up to 0.17, the engine leaves the backward pass to its optimizer, which scales the loss.
+    if setup.dtype == "fp16" and "self.optimizer.backward(" not in inspect.getsource(engine_module):
         _scale_loss(engine)
         adjustments.append("backward() scales the loss: stage 0 unscales fp16 gradients that it never scaled.")
 
@@ -110,12 +118,22 @@ def _mark_split_gradients(optimizer: Any) -> None:
     optimizer.step = marked_step
 
 
+def _allow_fp16_in_backward(engine: Any) -> None:
+    """Keep DeepSpeed's check for fp16 off. Stage 0 repeats it each time that it reduces gradients."""
+    backward = engine.backward
+
+    def backward_in_fp16(*args: Any, **kwargs: Any) -> Any:
+        with fp16_allowed():
+            return backward(*args, **kwargs)
+
+    engine.backward = backward_in_fp16
+
+
 def _scale_loss(engine: Any) -> None:
     backward = engine.backward
 
     def scaled_backward(loss: Any, *args: Any, **kwargs: Any) -> Any:
         scale = getattr(engine.optimizer, "loss_scale_config", engine.optimizer).cur_scale  # moved in 0.18.5
-        with fp16_allowed():  # stage 0 asks again before it reduces
-            return backward(loss.float() * scale, *args, **kwargs) / scale
+        return backward(loss.float() * scale, *args, **kwargs) / scale
 
     engine.backward = scaled_backward
