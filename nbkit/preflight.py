@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from packaging.version import Version
 
+from .config.lora import ADAPTER_FILES
 from .config.setup import Setup
 from .engines.deepspeed import memory, releases
 from .engines.deepspeed.config import Resolved
@@ -28,9 +29,10 @@ from .start import LaunchSpec, helper_rank
 
 if TYPE_CHECKING:
     from .engines.deepspeed import config_check
-    from .models import analyze
+    from .models import analyze, download
 else:
     analyze = RankModule("nbkit.models.analyze")
+    download = RankModule("nbkit.models.download")
     config_check = RankModule("nbkit.engines.deepspeed.config_check")
 
 Helper = Callable[[], World]  # starts the helper rank at its first call
@@ -99,8 +101,10 @@ def _with_setup(spec: LaunchSpec, setup: Setup, helper: Helper, replaced: Sequen
         # Moving a module there replaces its parameters, and the optimizer would go on with the old ones.
         raise SetupError("The simulated device runs only stage 3, without TP. Use device='cpu' for the rest.")
     where, model_key = (spec.pool().home, *spec.placement.parts), _model_key(setup)
-    model = _model_info(setup, (where[0], model_key, repr(setup.lora), setup.tp > 1), helper)
+    model = _model_info(setup, (where[0], model_key, repr(setup.lora), setup.add_tokens, setup.tp > 1), helper)
     resolved = Resolved(setup, model, size, on_gpu)
+    for warning in resolved.warnings:
+        warnings.warn(warning, stacklevel=4)
     _check_host_memory(spec, memory.host_bytes(model, setup, resolved.config, size, on_gpu), replaced)
     if on_gpu:
         _check_gpu_memory(spec, memory.gpu_bytes(model, setup, resolved.config, size))
@@ -111,7 +115,7 @@ def _with_setup(spec: LaunchSpec, setup: Setup, helper: Helper, replaced: Sequen
         if ignored := _ignored_keys[config_key]:
             warnings.warn(f"DeepSpeed ignores these keys of the config: {', '.join(ignored)}", stacklevel=4)
     if isinstance(setup.source, str) and (*where, model_key) not in _fetched:
-        helper().call(analyze.fetch_weights, setup)
+        helper().call(download.fetch_weights, setup)
         _fetched.add((*where, model_key))
     return dataclasses.replace(
         spec, setup=setup, model=model, config=resolved.config, adjustments=tuple(resolved.adjustments)
@@ -119,9 +123,11 @@ def _with_setup(spec: LaunchSpec, setup: Setup, helper: Helper, replaced: Sequen
 
 
 def _model_key(setup: Setup) -> bytes:
-    """Return bytes that change whenever the model's name, config or folder does."""
+    """Return bytes that change whenever the model's name, config, folder or saved adapter does."""
     source = setup.source
     files = [Path(source), Path(source, "config.json")] if isinstance(source, str) else []
+    if setup.lora and setup.lora.adapter:
+        files += [Path(setup.lora.adapter, name) for name in ADAPTER_FILES]
     changed_at = [(os.path.abspath(file), os.path.getmtime(file)) for file in files if os.path.exists(file)]
     try:
         return for_ranks((source, changed_at))

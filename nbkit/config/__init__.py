@@ -1,1 +1,1 @@
-"""What to build, and reading users' files. Loads neither torch nor DeepSpeed."""
+"""Describe what to build. Loads neither torch nor DeepSpeed."""

@@ -1,4 +1,4 @@
-"""The user's cache of tiny models, old releases and models fetched for a workshop."""
+"""Keep the user's cache of tiny models, old releases and models fetched for a workshop."""
 
 import os
 import shutil
@@ -17,7 +17,7 @@ def cache_root() -> Path:
 
 
 def cached_folder(name: str, fill: Callable[[Path], object]) -> Path:
-    """The folder `name` in the cache, made by `fill` if it is missing.
+    """Return the folder `name` in the cache, made by `fill` if it is missing.
 
     It appears whole or not at all, so an interrupted or concurrent `fill` leaves nothing broken.
     """

@@ -1,4 +1,4 @@
-"""`Setup` and `Lora`: frozen, validated descriptions of what to build."""
+"""Describe what to build, as a frozen and validated `Setup`."""
 
 import copy
 import dataclasses
@@ -8,78 +8,32 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
-
 from ..engines.deepspeed import config_rules
 from ..engines.deepspeed.config_file import own_copy, read_config
 from ..errors import SetupError, suggest
 from ..models.presets import SHAPES, shape
 from ..models.tiny_models import TINY, tiny
 from .cache import cache_root
-from .validate import Amount, AnyCase, Count, Index, Whole, validated
-
-
-def _as_list(value: Any) -> Any:
-    """Put a lone name in a list, and sort a set, whose order differs between processes."""
-    if isinstance(value, set | frozenset):
-        return sorted(value, key=str)
-    return [value] if isinstance(value, str) else value
-
+from .lora import Lora, as_lora
+from .validate import Amount, AnyCase, Count, Index, Tokens, Whole, as_call, validated
 
 Stage = Annotated[Literal[0, 1, 2, 3], Whole]
 Offload = Annotated[Literal["none", "optimizer", "parameters", "both"], AnyCase]
 Dtype = Annotated[Literal["fp32", "bf16", "fp16"], AnyCase]
-Names = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
-Tokens = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_as_list)]
 _OFFLOADS = {(False, False): "none", (True, False): "optimizer", (False, True): "parameters", (True, True): "both"}
 # For each thing that can be offloaded: its section in DeepSpeed's config, and the flag that older configs use.
 OFFLOAD_KEYS = {"optimizer": ("offload_optimizer", "cpu_offload"), "parameters": ("offload_param", "cpu_offload_param")}
 
 
-def _call(name: str, arguments: dict[str, Any], *first: str) -> str:
-    written = (f"{key}={list(value) if isinstance(value, tuple) else value!r}" for key, value in arguments.items())
-    return f"{name}({', '.join([*first, *written])})"
-
-
-@dataclass(frozen=True, repr=False)
-class Lora:
-    """LoRA adapters, under PEFT's own argument names and defaults.
-
-    >>> Lora(r=4, target_modules=["q_proj", "v_proj"], modules_to_save=["lm_head"])
-    """
-
-    r: Count = 8
-    target_modules: str | tuple[str, ...] | None = None
-    modules_to_save: Names | None = None
-    trainable_token_indices: tuple[Index, ...] | dict[str, list[Index]] | None = field(default=None, hash=False)
-    _: KW_ONLY
-    lora_alpha: Amount = 8
-    lora_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    ensure_weight_tying: bool = False
-
-    def __post_init__(self) -> None:
-        for f in dataclasses.fields(self):
-            value = validated(f.name, getattr(self, f.name), f.type)
-            object.__setattr__(self, f.name, None if value == () and f.name != "target_modules" else value)
-
-    def arguments(self) -> dict[str, Any]:
-        """What differs from PEFT's defaults, in lists of its own, since PEFT changes them in place."""
-        changed = {f.name: value for f in dataclasses.fields(self) if (value := getattr(self, f.name)) != f.default}
-        return {
-            name: list(value) if isinstance(value, tuple) else copy.deepcopy(value) for name, value in changed.items()
-        }
-
-    def __repr__(self) -> str:
-        return _call("Lora", self.arguments())
-
-
 @dataclass(frozen=True, repr=False)
 class Setup:
-    """A model, and how DeepSpeed is to partition it.
+    """Describe a model, and how DeepSpeed is to partition it.
 
-    `model` is `"tiny-qwen2"`, `"tiny-llama"`, a hub id, a folder, a `config.json` or `PretrainedConfig` (random
-    weights), or a function that returns an `nn.Module`; for `plan`, also `"llama-7b"`, `"qwen1.5-1.8b"`, `"qwen-72b"`
-    or `"llama-3-70b"`. `deepspeed` is a config of your own, as a path or a dict.
+    `model` is `"tiny-qwen2"`, `"tiny-llama"`, a hub id, a folder, a config (a `config.json`, a dict or a
+    `PretrainedConfig`, with random weights), or a function that returns an `nn.Module`; for `plan`, also a preset
+    such as `"llama-3-8b"` or `"qwen2.5-72b"`. It is built as the class that its `architectures` names.
+    `lora` is a `Lora`, a `peft.LoraConfig` or a saved adapter's folder. `deepspeed` is a config of your own, as a
+    path or a dict.
     Left out, `stage`, `offload`, `tp` and `dtype` come from that config, else they are 3, `"none"`, 1 and `"fp32"`;
     `lr`, `micro_batch_size` and `max_grad_norm` do too, else they are 1e-3, 2 and 1.0.
     `seq_len` is the length of the built-in batch, and the limit on an example's. `add_tokens` are added to the
@@ -110,6 +64,10 @@ class Setup:
         if isinstance(self.model, os.PathLike):
             keep("model", os.fspath(self.model))
         self._check_kinds()
+        if isinstance(self.model, dict):
+            keep("model", copy.deepcopy(self.model))
+        adapter_folder = os.fspath(self.lora) if isinstance(self.lora, str | os.PathLike) else None
+        keep("lora", as_lora(self.lora))
         keep("_config", {} if self.deepspeed is None else read_config(self.deepspeed))
         if isinstance(self.deepspeed, dict):
             keep("deepspeed", own_copy(self.deepspeed))
@@ -117,13 +75,23 @@ class Setup:
             keep("deepspeed", os.fspath(self.deepspeed))
         arguments = [f for f in dataclasses.fields(self) if f.init]
         for f in arguments:
-            if f.name not in ("model", "lora", "deepspeed") and (value := getattr(self, f.name)) is not f.default:
+            value = getattr(self, f.name)
+            if f.name not in ("model", "lora", "deepspeed") and value is not f.default:
                 keep(f.name, validated(f.name, value, f.type))
-        keep("_given", {f.name: value for f in arguments if (value := getattr(self, f.name)) is not f.default})
+        keep("add_tokens", self.add_tokens or None)
+        keep("_given", {f.name: getattr(self, f.name) for f in arguments if getattr(self, f.name) is not f.default})
+        if adapter_folder:
+            self._given["lora"] = adapter_folder  # so that `replace` reads the folder again
         for name, value in _switches_in(self._config).items():
             if name not in self._given:
                 keep(name, value)
-        self._check_offload()
+        if "offload" in self._given:
+            self._check_offload()
+        else:  # DeepSpeed runs a config with an offload that the stage ignores, so that is left out and not refused
+            optimizer, parameters = (
+                self.offloads(what) and not config_rules.ignores_offload(what, self.stage) for what in OFFLOAD_KEYS
+            )
+            keep("offload", _OFFLOADS[optimizer, parameters])
 
     def __hash__(self) -> int:
         # A model that is no text may be unhashable, as a PretrainedConfig is; and so is a config's dict.
@@ -133,27 +101,26 @@ class Setup:
     def _check_kinds(self) -> None:
         if hasattr(self.model, "named_parameters") and not isinstance(self.model, type):
             raise SetupError("Each rank builds its own model: pass a function that returns it, not the module.")
-        if not (
-            callable(self.model) or hasattr(self.model, "model_type") or (isinstance(self.model, str) and self.model)
-        ):
+        is_name = isinstance(self.model, str) and self.model != ""
+        if isinstance(self.model, dict):
+            if not isinstance(self.model.get("model_type"), str):
+                raise SetupError('A model\'s config needs a "model_type", such as "llama", as in its config.json.')
+        elif not (is_name or callable(self.model) or hasattr(self.model, "model_type")):
             raise SetupError(f"model={self.model!r} is not valid. {MODELS}")
-        if not isinstance(self.lora, Lora | None):
-            raise SetupError(f"lora should be an nbkit.Lora or None, not a {type(self.lora).__name__}.")
         if not isinstance(self.deepspeed, str | os.PathLike | dict | None):
             raise SetupError(f"deepspeed={self.deepspeed!r} is not valid: it should be a path or a dict.")
 
     def _check_offload(self) -> None:
-        origin = "" if "offload" in self._given else " (from the DeepSpeed config)"
         for what in ("parameters", "optimizer"):
             if self.offloads(what) and config_rules.ignores_offload(what, self.stage):
                 valid = '"optimizer" or "none"' if self.stage else '"none"'
                 raise SetupError(
-                    f"offload={self.offload!r}{origin} needs {config_rules.stages_that_offload(what)}: at stage "
+                    f"offload={self.offload!r} needs {config_rules.stages_that_offload(what)}: at stage "
                     f"{self.stage} DeepSpeed does not offload the {what}. Raise the stage, or use offload={valid}."
                 )
 
     def offloads(self, what: str) -> bool:
-        """Whether the `"optimizer"` or the `"parameters"` are offloaded."""
+        """Return whether the `"optimizer"` or the `"parameters"` are offloaded."""
         return self.offload in (what, "both")
 
     def replace(self, **changes: Any) -> "Setup":
@@ -166,7 +133,7 @@ class Setup:
 
     @property
     def source(self) -> Any:
-        """`model`, with a built-in name, or a hub id that the cache holds, turned into its path."""
+        """Return `model`, or the path for a built-in name and for a hub id that the cache holds."""
         if not isinstance(self.model, str):
             return self.model
         if self.model in TINY or self.model in SHAPES:
@@ -176,33 +143,48 @@ class Setup:
 
     @property
     def model_name(self) -> str:
+        """Return a short name for the model, for captions and errors."""
         if isinstance(self.model, str):
-            return Path(self.model).name or self.model
-        return getattr(self.model, "__name__", None) or getattr(self.model, "model_type", None) or "model"
+            path = Path(self.model)
+            if path.name == "config.json":
+                path = path.absolute().parent
+            return path.name or self.model
+        if callable(self.model):
+            return getattr(self.model, "__name__", "model")
+        config = self.model if isinstance(self.model, dict) else vars(self.model)
+        if config.get("_name_or_path"):
+            return Path(config["_name_or_path"]).name
+        if config.get("architectures"):
+            return config["architectures"][0]
+        return config.get("model_type") or getattr(self.model, "model_type", "") or "model"
 
     @property
     def label(self) -> str:
-        """The table's `setup` column, less the world size."""
+        """Return the table's `setup` column, less the world size."""
         parts = [self.model_name, f"stage {self.stage}"]
-        parts += [f"offload {self.offload}"] * (self.offload != "none") + [f"TP {self.tp}"] * (self.tp > 1)
-        if lora := self.lora:
-            extra = [*(lora.modules_to_save or ()), *["tokens"] * bool(lora.trainable_token_indices)]
-            parts.append(" + ".join(["LoRA" if lora.r == Lora.r else f"LoRA r={lora.r}", *extra]))
-        return ", ".join(parts + [self.dtype] * (self.dtype != "fp32"))
+        if self.offload != "none":
+            parts.append(f"offload {self.offload}")
+        if self.tp > 1:
+            parts.append(f"TP {self.tp}")
+        if self.lora:
+            parts.append(self.lora.label)
+        if self.add_tokens:
+            parts.append("1 added token" if len(self.add_tokens) == 1 else f"{len(self.add_tokens)} added tokens")
+        return ", ".join([*parts, self.dtype])
 
     def __repr__(self) -> str:
-        first = repr(self.model) if isinstance(self.model, str) else self.model_name
-        return _call("Setup", {k: v for k, v in self._given.items() if k != "model"}, first)
+        first = repr(self.model) if isinstance(self.model, str | dict) else self.model_name
+        return as_call("Setup", {name: value for name, value in self._given.items() if name != "model"}, first)
 
 
 MODELS = (
-    f"A model is {', '.join(map(repr, [*TINY, *SHAPES]))}, a hub id, a folder, a config.json, a PretrainedConfig, "
-    "or a function that returns an nn.Module."
+    f"A model is {', '.join(map(repr, [*TINY, *SHAPES]))}, a hub id, a folder, a config (a config.json, a dict or a "
+    "PretrainedConfig), or a function that returns an nn.Module."
 )
 
 
 def offload_device(zero: dict, what: str) -> str:
-    """Where a config's `zero_optimization` section sends the `"optimizer"` or the `"parameters"`."""
+    """Return where a config's `zero_optimization` section sends the `"optimizer"` or the `"parameters"`."""
     section, flag = OFFLOAD_KEYS[what]
     settings = validated(f"zero_optimization.{section}", zero.get(section) or {}, dict)
     device = settings.get("device", "cpu" if zero.get(flag) else "none")
@@ -210,6 +192,8 @@ def offload_device(zero: dict, what: str) -> str:
 
 
 def _switches_in(config: dict) -> dict[str, Any]:
+    """Return the stage, offload, TP size and dtype that a DeepSpeed config asks for, or else their defaults."""
+
     def read(section: str, key: str, kind: Any, default: Any) -> Any:
         value = config.get(section, {}).get(key, "auto")
         return default if value == "auto" else validated(f"{section}.{key}", value, kind)

@@ -17,11 +17,20 @@ def _to_int(value: Any) -> Any:
     return int(value) if is_whole else value
 
 
+def _as_list(value: Any) -> Any:
+    """Put a lone name in a list, and sort a set, whose order differs between processes."""
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)
+    return [value] if isinstance(value, str) else value
+
+
 Whole = BeforeValidator(_to_int)
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 Count = Annotated[int, Field(ge=1), Whole]
 Index = Annotated[int, Field(ge=0, lt=2**31), Whole]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+Tokens = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_as_list)]
 _adapter = functools.cache(TypeAdapter)
 
 
@@ -32,3 +41,9 @@ def validated(name: str, value: Any, kind: Any) -> Any:
     except ValidationError as error:
         reason = error.errors()[-1]["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         raise SetupError(f"{name}={value!r} is not valid: {reason}.") from None
+
+
+def as_call(name: str, arguments: dict[str, Any], *first: str) -> str:
+    """Return the Python that calls `name` with these arguments, after those already written in `first`."""
+    written = (f"{key}={list(value) if isinstance(value, tuple) else value!r}" for key, value in arguments.items())
+    return f"{name}({', '.join([*first, *written])})"

@@ -15,7 +15,8 @@ from transformers.utils.hub import cached_file
 
 from ..config.setup import Setup
 from ..errors import SetupError, suggest
-from ..models.analyze import skeleton, weight_files
+from ..models.analyze import skeleton
+from ..models.download import weight_files
 from ..models.tiny_models import CHATML
 from .data import ROW_KEYS, Chat
 from .max_probability import special_tokens

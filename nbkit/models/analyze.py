@@ -1,29 +1,25 @@
 """Check a setup against its model, on a helper rank and without loading weights."""
 
-import contextlib
+import os
 import re
 import warnings
 from typing import Any
 
 import deepspeed
-import huggingface_hub
 import torch
-import transformers
-from transformers.pytorch_utils import Conv1D
-from transformers.utils import hub
 
-from ..config.setup import MODELS, Lora, Setup
+from ..config.setup import MODELS, Setup
 from ..engines.deepspeed import releases
-from ..errors import SetupError, first_line, suggest
-from .build import add_lora, has_weights, model_config
+from ..errors import SetupError, first_line
+from . import adapters, tensor_parallel
+from .architecture import from_config, misspelt_keys, model_config, own_dtype
+from .build import grow_embeddings
+from .download import remedy
 from .info import ModelInfo
-from .tokenizer import load_tokenizer
-
-_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-_TP_STYLES = {"colwise", "rowwise", "colwise_gather_output", "colwise_rep", "embedding_rowwise"}
 
 
 def _call_model_function(setup: Setup) -> torch.nn.Module:
+    """Return what the setup's function builds, without weights if it can do without."""
     from accelerate import init_empty_weights
 
     try:
@@ -46,81 +42,47 @@ def _call_model_function(setup: Setup) -> torch.nn.Module:
     return model
 
 
-def _remedy(error: Exception) -> str:
-    """Return the way out of an error from the hub. Its own message has that in a later line."""
-    if "trust_remote_code" in str(error):
-        return "nbkit runs no code from the hub. Pass a function that loads it with trust_remote_code=True."
-    if re.search("gated|private repo", str(error)):
-        return "If it is gated or private, get access on its page, then run `hf auth login` or set HF_TOKEN."
-    return ""
-
-
-def skeleton(setup: Setup) -> torch.nn.Module:
-    """Return the model with no weights."""
-    if callable(setup.model):
-        return _call_model_function(setup)
+def _config(setup: Setup) -> Any:
     try:
-        config = model_config(setup.source)
+        return model_config(setup.source)
+    except SetupError:
+        raise
     except Exception as error:
-        lines = [f"The model {setup.model!r} cannot be loaded: {first_line(error)}", _remedy(error)]
+        if isinstance(setup.model, dict):
+            raise SetupError(f"transformers refuses this config: {' '.join(str(error).split())[:400]}") from None
+        if os.path.exists(os.path.join(setup.source, "adapter_config.json")):
+            raise SetupError(
+                f"{setup.model} holds an adapter, and no model. Pass Setup(its_base_model, lora={setup.model!r})."
+            ) from None
+        lines = [f"The model {setup.model!r} cannot be loaded: {first_line(error)}", remedy(error)]
         if not re.search("gated|trust_remote_code", str(error)):  # these two show that the name is right
             lines.append(MODELS)
         raise SetupError("\n".join(filter(None, lines))) from None
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise SetupError(
-            f"{setup.model_name} is a {config.model_type}, not a causal LM. Pass a function that builds it."
-        )
+
+
+def skeleton(setup: Setup) -> torch.nn.Module:
+    """Return the model with no weights, before any tokens or adapters are added."""
+    if callable(setup.model):
+        return _call_model_function(setup)
+    config = _config(setup)
     with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(config)
+        return from_config(config, torch.float32)
 
 
-def _leaf_names(model: torch.nn.Module) -> list[str]:
-    """The modules that own parameters, by the shortest names that PEFT matches them with."""
-    paths = [name.rpartition(".")[0] for name, _ in model.named_parameters(remove_duplicate=False)]
-    return list(
-        dict.fromkeys(path if path.rpartition(".")[2].isdigit() else path.rpartition(".")[2] for path in paths if path)
-    )
+def quantization_settings(config: Any) -> dict[str, Any]:
+    """Return the config's `quantization_config` as a dict with a `quant_method`; an empty one if it has none."""
+    found = getattr(config, "quantization_config", None)
+    found = found or getattr(getattr(config, "text_config", None), "quantization_config", None)
+    if not found:
+        return {}
+    settings = dict(found) if isinstance(found, dict) else found.to_dict()
+    is_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")  # older configs name no method
+    method = settings.get("quant_method") or ("bitsandbytes" if is_bitsandbytes else "unnamed")
+    return settings | {"quant_method": getattr(method, "value", method)}
 
 
-def with_lora(model: torch.nn.Module, lora: Lora) -> torch.nn.Module:
-    # PEFT ignores a name that matches nothing, as long as another one matches.
-    paths, choices = [name for name, _ in model.named_modules(remove_duplicate=False)], _leaf_names(model)
-    for argument in ("target_modules", "modules_to_save", "trainable_token_indices"):
-        names = getattr(lora, argument)
-        for name in names if isinstance(names, tuple | dict) else ():
-            if isinstance(name, str) and not any(name and f".{path}".endswith(f".{name}") for path in paths):
-                raise SetupError(f"{argument} has {name!r}, but the model has no such module. {suggest(name, choices)}")
-    if indices := lora.trainable_token_indices:
-        ids = [i for part in indices.values() for i in part] if isinstance(indices, dict) else indices
-        rows = max((m.num_embeddings for m in model.modules() if isinstance(m, torch.nn.Embedding)), default=0)
-        if max(ids, default=0) >= rows:
-            raise SetupError(f"trainable_token_indices has {max(ids)}, but the embedding has {rows} rows.")
-    try:
-        with next(model.parameters()).device:  # "meta", or a large model's adapters take gigabytes
-            adapted = add_lora(model, lora, autocast=False)
-    except (ValueError, TypeError, re.error) as error:
-        raise SetupError(f"PEFT refuses {lora}: {first_line(error)} {suggest('', choices)}") from None
-    if not any("lora_" in name for name, _ in adapted.named_parameters()):
-        raise SetupError(f"{lora} adds no adapter. Name target_modules that modules_to_save does not.")
-    return adapted
-
-
-def tp_plan(model: torch.nn.Module) -> list[Any]:
-    """Return DeepSpeed's layer specs for the model's own TP plan; none if the plan splits more than linear layers."""
-    if releases.tp_refusal(deepspeed.__version__):
-        return []
-    from deepspeed.module_inject.tp_plan_converter import TPPlanConverter
-    from deepspeed.runtime.tensor_parallel.config import _get_hf_tp_plan
-
-    plan = _get_hf_tp_plan(model) or {}
-    if "rowwise" not in plan.values() or not set(plan.values()) <= {*_TP_STYLES, "replicated_with_grad_allreduce"}:
-        return []
-    return TPPlanConverter.convert(plan) or []
-
-
-def _block(path: str) -> str:
-    """Return `layers.*.mlp` for `layers.3.mlp.up_proj`. A block's column and row splits only work together."""
-    return re.sub(r"\.\d+(?=\.|$)", ".*", path.rpartition(".")[0] or path)
+def _trains_embeddings(model: Any) -> bool:
+    return any(parameter.requires_grad for parameter in model.get_input_embeddings().parameters())
 
 
 def analyze(setup: Setup) -> ModelInfo:
@@ -128,87 +90,44 @@ def analyze(setup: Setup) -> ModelInfo:
     warnings.simplefilter("ignore")  # the ranks will give them
     releases.check_tp(deepspeed.__version__, setup.tp)
     model = skeleton(setup)
+    grow_embeddings(model, setup, download=True)
     before = dict(model.named_modules(remove_duplicate=False))
-    names = _leaf_names(model)
+    savable = adapters.savable_modules(model)
     tied = len(list(model.parameters())) < len(list(model.named_parameters(remove_duplicate=False)))
-    plan = tp_plan(model)
-    whole = with_lora(model, setup.lora) if setup.lora else model
-    wrapped = [p for p, m in model.named_modules(remove_duplicate=False) if p in before and m is not before[p]]
-    adapted = {_block(path) for path in wrapped}
-    specs, unsplit = {}, {}
-    for path in before:
-        for spec in plan:
-            if spec.matches(f"{path}.weight") and (spec.partition_type.value != "skip" or spec.grad_allreduce):
-                if _block(path) in adapted or any(path.startswith(f"{outer}.") for outer in wrapped):
-                    unsplit[_block(path)] = True
-                elif not (tied and spec.gather_output):
-                    specs[spec.patterns[0]] = {
-                        "patterns": spec.patterns,
-                        "partition_type": spec.partition_type.value,
-                        **{flag: True for flag in ("gather_output", "grad_allreduce") if getattr(spec, flag)},
-                    }
-    refusal = ""
-    if too_old := releases.tp_refusal(deepspeed.__version__):
-        refusal = too_old
-    elif not plan:
-        refusal = (
-            "this model has no tensor-parallel plan that this DeepSpeed can follow (Llama and Qwen2 have), and a "
-            'guessed split can be wrong without an error. Use tp=1, or a config with a "partition_config".'
-        )
-    elif not any(spec["partition_type"] == "row" for spec in specs.values()):
-        refusal = (
-            "AutoTP deletes the adapters of a module that it splits, and every block here has some. "
-            "Use tp=1, or keep LoRA to the attention or to the MLP."
-        )
+    plan = tensor_parallel.tp_plan(model)
+    heads = adapters.heads_to_train(model, setup.lora) if setup.lora else []
+    whole = adapters.with_checked_lora(model, setup.lora) if setup.lora else model
+    after = dict(model.named_modules(remove_duplicate=False))
+    wrapped = [path for path, module in after.items() if path in before and module is not before[path]]
+    splits = tensor_parallel.splits(plan, list(before), wrapped, tied)
+
     sizes = [parameter.numel() for parameter in whole.parameters()]
     trainable = sum(parameter.numel() for parameter in whole.parameters() if parameter.requires_grad)
     if not trainable:
         raise SetupError(f"{setup.model_name} has no trainable parameter, so there is nothing to optimize.")
+    cautions = misspelt_keys(setup.model) if isinstance(setup.model, dict) else []
+    if setup.add_tokens and not _trains_embeddings(model):
+        cautions.append(
+            "LoRA freezes the embeddings, so the added tokens are not learnt. Name their ids in "
+            "trainable_token_indices, or the embedding and the head in modules_to_save."
+        )
     config = getattr(model, "config", None)
-    config = getattr(config, "get_text_config", lambda: config)()
-    heads = {"attention": "num_attention_heads", "key-value": "num_key_value_heads"}
+    text_config = getattr(config, "get_text_config", lambda: config)()
+    head_keys = {"attention": "num_attention_heads", "key-value": "num_key_value_heads"}
+    head_counts = {kind: getattr(text_config, key, None) for kind, key in head_keys.items()}
     return ModelInfo(
         numel=sum(sizes),
         trainable=trainable,
         largest=max(sizes),
-        hidden_size=getattr(config, "hidden_size", None) or max(2, int(max(sizes) ** 0.5)),
-        heads={kind: count for kind, key in heads.items() if (count := getattr(config, key, None))},
+        hidden_size=getattr(text_config, "hidden_size", None) or max(2, int(max(sizes) ** 0.5)),
+        heads={kind: count for kind, count in head_counts.items() if isinstance(count, int) and count},
         tied=tied,
-        savable=tuple(n for n in names if not isinstance(_owner(before, n), _LINEAR) or _is_top(before, n)),
-        tp_specs=tuple(specs.values()),
-        tp_whole=tuple(unsplit),
-        tp_refusal=refusal,
+        savable=savable,
+        tp_specs=splits.specs,
+        tp_whole=splits.whole,
+        tp_refusal=splits.refusal,
+        own_dtype=own_dtype(config if callable(setup.model) else _config(setup)),  # building overwrites it
+        quantization=quantization_settings(config).get("quant_method"),
+        trained_heads=tuple(heads),
+        cautions=tuple(cautions),
     )
-
-
-_LINEAR = (torch.nn.Linear, Conv1D)
-
-
-def _owner(modules: dict[str, torch.nn.Module], name: str) -> torch.nn.Module:
-    return next(module for path, module in modules.items() if f".{path}".endswith(f".{name}"))
-
-
-def _is_top(modules: dict[str, torch.nn.Module], name: str) -> bool:
-    """Whether it stands outside the repeated layers, whose linear maps are LoRA's targets."""
-    return not any(re.search(r"\.\d+\.", path) for path in modules if f".{path}".endswith(f".{name}"))
-
-
-def weight_files(source: str) -> list[str]:
-    """Where the weights are on this machine, after a download if need be."""
-    try:
-        hub.cached_file(source, "generation_config.json", _raise_exceptions_for_missing_entries=False)
-        for name in _WEIGHTS:
-            if found := hub.cached_file(source, name, _raise_exceptions_for_missing_entries=False):
-                return hub.get_checkpoint_shard_files(source, found)[0] if name.endswith(".json") else [found]
-    except OSError as error:
-        raise SetupError(f"The weights of {source!r} cannot be fetched: {first_line(error)} {_remedy(error)}") from None
-    raise SetupError(f"{source!r} has no {' or '.join(_WEIGHTS[::2])}. For random weights, pass its config.json.")
-
-
-def fetch_weights(setup: Setup) -> None:
-    """Download them once, before running ranks are given up for them."""
-    if has_weights(setup.source):
-        huggingface_hub.utils.enable_progress_bars()
-        weight_files(setup.source)
-        with contextlib.suppress(SetupError):  # token ids can be trained on without it
-            load_tokenizer(setup, download=True)

@@ -1,59 +1,83 @@
-"""Build a `Setup`'s model, and its built-in batch, on this rank."""
+"""Build a `Setup`'s model on this rank."""
 
-import inspect
 import os
-import sys
 import zlib
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import PreTrainedModel
 
-from ..config.setup import Lora, Setup
+from ..config.setup import Setup
 from ..engines.deepspeed import zero_init
+from ..errors import SetupError
 from ..runtime.rank.namespace import NAMESPACE
+from .adapters import add_lora, without_peft
+from .architecture import from_config, model_class, model_config
+from .tokenizer import load_tokenizer
 
+__all__ = ["DTYPES", "add_lora", "grow_embeddings", "has_weights", "make_model", "seed_from", "without_peft"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-SEQUENCE_LENGTH = 16
 
 
 def has_weights(source: Any) -> bool:
+    """Return whether `source` is a folder or a hub id, rather than a config or a function."""
     return isinstance(source, str) and not os.path.isfile(source)
 
 
-def model_config(source: Any) -> Any:
-    return AutoConfig.from_pretrained(source, trust_remote_code=False) if isinstance(source, str) else source
-
-
-def add_lora(model: torch.nn.Module, lora: Lora, autocast: bool) -> torch.nn.Module:
-    import peft
-
-    task = "CAUSAL_LM" if hasattr(model, "prepare_inputs_for_generation") else None
-    options = {}
-    if "autocast_adapter_dtype" in inspect.signature(peft.get_peft_model).parameters:  # an old pin lacks it
-        options["autocast_adapter_dtype"] = autocast
-    return peft.get_peft_model(model, peft.LoraConfig(task_type=task, **lora.arguments()), **options)
-
-
-def without_peft(model: Any) -> Any:
-    """Return the model that a PeftModel wraps, or any other model as it is."""
-    peft = sys.modules.get("peft")
-    return model.get_base_model() if peft and isinstance(model, peft.PeftModel) else model
-
-
 def seed_from(*parts: object) -> int:
+    """Return a seed that is the same in every process."""
     return zlib.crc32(repr(parts).encode())
 
 
 def _initialise(model: Any, seed: int) -> None:
     """Draw each module's weights from a seed of its own: `zero.Init` changes the order of the draws."""
+    owners = {}  # a tower has its own initialiser, so the innermost transformers model counts
+    for outer in model.modules():
+        if isinstance(outer, PreTrainedModel):
+            owners.update(dict.fromkeys(outer.modules(), outer))
     for name, module in reversed(list(model.named_modules())):  # children first, as transformers does
-        near = [p for part in (module, *module.children()) for p in part.parameters(recurse=False)]
+        near = _within_reach(module)
         for marked in near:
             marked.__dict__.pop("_is_hf_initialized", None)
         with torch.no_grad(), zero_init.gathered(near):
             torch.manual_seed(seed_from(seed, name))
-            model._init_weights(module)
+            owners[module]._init_weights(module)
+
+
+def _within_reach(module: torch.nn.Module) -> list[torch.nn.Parameter]:
+    """Return what an initialiser may write: the parameters of the module and of its children."""
+    near = []
+    for part in (module, *module.children()):
+        near += part.parameters(recurse=hasattr(part, "parametrizations"))
+    return list(dict.fromkeys(near))
+
+
+def grow_embeddings(model: Any, setup: Setup, download: bool = False) -> list[torch.nn.Parameter]:
+    """Give the embedding and the head a row for each added token. Returns the parameters that grew.
+
+    A new row is the mean of the old ones, at every stage. A model with rows to spare stays as it is.
+    """
+    if not setup.add_tokens:
+        return []
+    tokenizer = load_tokenizer(setup, download)
+    if tokenizer is None:
+        raise SetupError(
+            f"add_tokens needs a tokenizer, and {setup.model_name} comes with none. Pass a folder or a hub id that "
+            "has one; or leave add_tokens out, and raise the config's vocab_size."
+        )
+    embedding = model.get_input_embeddings()
+    if not isinstance(embedding, torch.nn.Embedding):
+        raise SetupError(f"add_tokens needs a token embedding, and a {type(model).__name__} has none.")
+    old, needed = embedding.num_embeddings, max(tokenizer.get_vocab().values()) + 1
+    if needed <= old:
+        return []
+    model.resize_token_embeddings(needed, mean_resizing=False)
+    layers = [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None]
+    grown = list(dict.fromkeys(parameter for layer in layers for parameter in layer.parameters()))
+    with torch.no_grad(), zero_init.gathered(grown):
+        for parameter in grown:
+            parameter[old:] = parameter[:old].mean(0, dtype=torch.float32)
+    return grown
 
 
 def make_model(setup: Setup, config: dict) -> torch.nn.Module:
@@ -64,24 +88,13 @@ def make_model(setup: Setup, config: dict) -> torch.nn.Module:
     model = source().to(dtype) if callable(source) else None
     with zero_init.for_transformers(config):
         if has_weights(source):
-            model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype, local_files_only=True)
+            kind = model_class(model_config(source, local_files_only=True))
+            model = kind.from_pretrained(source, dtype=dtype, local_files_only=True)
         elif model is None:
-            model = AutoModelForCausalLM.from_config(model_config(source), dtype=dtype)
+            model = from_config(model_config(source), dtype)
             _initialise(model if setup.stage == 3 else model.to(NAMESPACE["device"]), setup.seed)
+        grow_embeddings(model, setup)
         if setup.lora:
             torch.manual_seed(setup.seed)
             model = add_lora(model, setup.lora, autocast=setup.dtype == "fp32")
     return model
-
-
-def random_batch(model: Any, rows: int, seed: int, seq_len: int | None = None) -> dict[str, torch.Tensor] | None:
-    """Return random tokens for a language model, and None for any other."""
-    base = without_peft(model)
-    arguments = inspect.signature(base.forward).parameters
-    embeddings = [module for module in base.modules() if isinstance(module, torch.nn.Embedding)]
-    if "input_ids" not in arguments or not embeddings:
-        return None
-    generator = torch.Generator().manual_seed(seed)
-    ids = torch.randint(embeddings[0].num_embeddings, (rows, seq_len or SEQUENCE_LENGTH), generator=generator)
-    ids = ids.to(NAMESPACE["device"])
-    return {"input_ids": ids, **({"labels": ids.clone()} if "labels" in arguments else {})}

@@ -1,4 +1,4 @@
-"""The built-in models. Written with numpy, so that the kernel need not load torch."""
+"""Write the built-in models. This uses numpy, so that the kernel need not load torch."""
 
 import json
 from pathlib import Path
@@ -16,7 +16,7 @@ CHATML = (
 
 
 def tiny(name: str) -> Path:
-    """A folder with a seeded, untrained two-layer model and a byte tokenizer: `"tiny-qwen2"` or `"tiny-llama"`.
+    """Return the folder of `"tiny-qwen2"` or `"tiny-llama"`: a seeded, untrained model with a byte tokenizer.
 
     >>> model = AutoModelForCausalLM.from_pretrained(nbkit.tiny("tiny-llama"))
     """

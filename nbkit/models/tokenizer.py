@@ -4,7 +4,7 @@ import functools
 import os
 from typing import Any
 
-import transformers
+from transformers import AutoTokenizer
 from transformers.utils import hub
 
 from ..config.setup import Setup
@@ -33,9 +33,7 @@ def _load(source: str, add_tokens: tuple[str, ...], download: bool) -> Any:
     try:
         if not any(_has_file(source, name, download) for name in _FILES):
             return None
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            source, local_files_only=not download, trust_remote_code=False
-        )
+        tokenizer = AutoTokenizer.from_pretrained(source, local_files_only=not download, trust_remote_code=False)
     except Exception as error:  # each tokenizer library has errors of its own
         raise SetupError(f"The tokenizer of {source!r} cannot be loaded: {first_line(error)}") from None
     # Adding a special token again as a plain one would change how it is decoded.

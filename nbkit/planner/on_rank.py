@@ -14,13 +14,14 @@ from ..config.setup import OFFLOAD_KEYS, Setup, offload_device
 from ..engines.deepspeed import config_check, versions
 from ..engines.deepspeed.config import Resolved
 from ..engines.deepspeed.config_file import leaves
-from ..engines.deepspeed.memory import OPTIMIZER_STATES, trainable_bytes
+from ..engines.deepspeed.memory import OPTIMIZER_STATES, WIDTHS, trainable_bytes
 from ..engines.deepspeed.shards import names_by_parameter
 from ..errors import SetupError, one_of
-from ..models import analyze
-from ..models.build import DTYPES
+from ..models import adapters, analyze, tensor_parallel
+from ..models.build import DTYPES, grow_embeddings
 from ..models.info import ModelInfo
 from ..table.columns import Row, label
+from .quantization import Packed, packed_weights
 
 MAX_ROWS = 3_000_000
 _NOT_MODELLED = (  # settings that move or resize what the table shows
@@ -37,6 +38,7 @@ class _Weight:
     tp_dim: int | None
     slices: list[tuple[int, ...]]  # by TP rank
     early_id: int | None  # if `zero.Init` partitions it as it is constructed, which is over all ranks
+    packed: Packed | None  # if it is quantized
 
 
 def _refuse_what_is_not_modelled(config: dict) -> None:
@@ -70,7 +72,7 @@ def _tp_splits(model: Any, base: Any, setup: Setup, config: dict) -> Iterator[tu
         raise SetupError("A plan with TP needs DeepSpeed 0.19.9 or later. Install that, or use tp=1.") from None
 
     settings = TPTrainingConfig(**config["tensor_parallel"])
-    rules = settings.get_partition_config_object() or AutoTPConfig(setup.tp, analyze.tp_plan(base))
+    rules = settings.get_partition_config_object() or AutoTPConfig(setup.tp, tensor_parallel.tp_plan(base))
     meta = AutoTPMeta.from_model_config(getattr(base, "config", None), settings.tensor_parallel.tp_grain_size)
     embeddings = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     for path, module in model.named_modules():
@@ -91,17 +93,32 @@ def _tp_splits(model: Any, base: Any, setup: Setup, config: dict) -> Iterator[tu
 def _weights(setup: Setup, config: dict) -> tuple[list[_Weight], int]:
     """Return the weights in the model's order, and how many ids `zero.Init` gives out before `deepspeed.initialize`."""
     base = analyze.skeleton(setup)
-    early = list(_constructed(base)) if setup.stage == 3 and not callable(setup.model) else []
+    packed = packed_weights(base, setup)
+    # transformers builds a quantized model whole, and only `deepspeed.initialize` partitions it.
+    under_zero_init = setup.stage == 3 and not callable(setup.model) and not packed
+    early = list(_constructed(base)) if under_zero_init else []
     early_ids = {parameter: i for i, parameter in reversed(list(enumerate(early)))}
-    model = analyze.with_lora(base, setup.lora) if setup.lora else base
+    for parameter in grow_embeddings(base, setup, download=True):
+        early_ids.pop(parameter, None)  # on real ranks a new parameter replaces it
+    model = adapters.with_checked_lora(base, setup.lora) if setup.lora else base
     splits = dict(_tp_splits(model, base, setup, config)) if setup.tp > 1 else {}
     weights = []
     for parameter, its_names in names_by_parameter(model).items():
-        shape = tuple(parameter.shape)
+        shape = packed[parameter].shape if parameter in packed else tuple(parameter.shape)
         dim, sizes = splits.get(parameter, (None, ()))
         slices = [shape] * setup.tp if dim is None else [(*shape[:dim], n, *shape[dim + 1 :]) for n in sizes]
         early_id = early_ids.get(parameter) if dim is None else None
-        weights.append(_Weight(its_names, shape, parameter.requires_grad, dim, slices, early_id))
+        weights.append(
+            _Weight(
+                names=its_names,
+                shape=shape,
+                trainable=parameter.requires_grad,
+                tp_dim=dim,
+                slices=slices,
+                early_id=early_id,
+                packed=packed.get(parameter),
+            )
+        )
     return weights, len(early)
 
 
@@ -165,6 +182,9 @@ def _columns(setup: Setup, config: dict, world_size: int) -> Row:
     param_bytes, grad_bytes, optimizer_bytes = trainable_bytes(
         setup, config, size, held, np.where(held > 0, size, 0), versions.copies_fp32_weights()
     )
+    dtypes = [w.packed.dtype if w.packed else DTYPES[setup.dtype] for w in weights]
+    param_bytes = param_bytes // WIDTHS[setup.dtype] * np.array([[dtype.itemsize] for dtype in dtypes])
+    param_bytes += np.array([[w.packed.scale_bytes if w.packed else 0] for w in weights])
     homes = {what: offload_device(config["zero_optimization"], what).replace("none", "cuda") for what in OFFLOAD_KEYS}
     param_device = _objects([homes["parameters"]])
     if homes["parameters"] == "nvme":  # a shard that is too small to be worth a read stays in memory
@@ -173,6 +193,9 @@ def _columns(setup: Setup, config: dict, world_size: int) -> Row:
     grad_bytes = np.where(trainable, grad_bytes, 0)
     grad_home = "cpu" if setup.offloads("optimizer") else "cuda"
     ds_ids = [[next(late_ids) if w.early_id is None else w.early_id] for w in weights]
+    caption = setup.label
+    if packed := next((w.packed for w in weights if w.packed), None):
+        caption += f", {packed.bits}-bit"
 
     def cells(values: object) -> Any:
         return np.broadcast_to(np.asarray(values), size.shape).ravel()
@@ -195,14 +218,14 @@ def _columns(setup: Setup, config: dict, world_size: int) -> Row:
         status=cells(_objects(["NOT_AVAILABLE" if three else None])),
         persistent=cells(_persistent(size, zero) if three else None),
         trainable=cells(trainable),
-        param_dtype=str(DTYPES[setup.dtype]).removeprefix("torch."),
+        param_dtype=cells(_objects(str(dtype).removeprefix("torch.") for dtype in dtypes)),
         aliases=cells(_objects(tuple(w.names[1:]) for w in weights)),
         param_device=cells(param_device),
         optimizer_device=cells(_objects(homes["optimizer"] if w.trainable else None for w in weights)),
         param_bytes=cells(param_bytes),
         grad_bytes=cells(grad_bytes),
         optimizer_bytes=cells(np.where(trainable, optimizer_bytes, 0)),
-        setup=f"{label(setup.label, world_size)}, plan",
+        setup=f"{label(caption, world_size)}, plan",
         host=None,
         engine="deepspeed",
         stage=setup.stage,

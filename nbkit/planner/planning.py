@@ -1,5 +1,6 @@
 """Compute the partition table of a run that is too large for this machine."""
 
+import warnings
 from typing import TYPE_CHECKING, Any, Self
 
 import pandas as pd
@@ -27,7 +28,10 @@ def plan(setup: Setup, world_size: int) -> pd.DataFrame:
 
     >>> nbkit.plan(nbkit.Setup("llama-3-70b", dtype="bf16"), 64).groupby("global_rank").optimizer_bytes.sum()
     """
-    return Plan(setup, world_size).partitions()
+    planned = Plan(setup, world_size)
+    for note in planned.info.notes(planned.setup):
+        print(note)
+    return planned.partitions()
 
 
 class Plan:
@@ -45,6 +49,8 @@ class Plan:
         setup = self.setup.replace(**changes)
         with helper_rank() as helper:
             columns, self.info, resolved = helper.call(on_rank.plan, setup, size)[0]
+        for warning in resolved.warnings:
+            warnings.warn(warning, stacklevel=4)
         self.setup, self.config, self.adjustments = setup, resolved.config, resolved.adjustments
         self.world_size = size
         self._table = from_columns(columns)
@@ -65,7 +71,7 @@ class Plan:
             world_sizes=[2**n for n in range(9)],
             info=self.info,
             can_step=False,
-            notes=[PLAN_NOTE],
+            notes=[PLAN_NOTE, *self.info.notes(self.setup)],
             config=self.config,
             adjustments=self.adjustments,
             python=f"from nbkit import Lora, Setup, plan\n\ntable = plan({self.setup!r}, world_size={self.world_size})",

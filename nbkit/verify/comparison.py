@@ -111,6 +111,11 @@ def _compare_steps(sharded: World, plain: World, setup: Setup, batches: BatchIte
 def verify(spec: LaunchSpec, batches: BatchIterator, steps: int, adjusted: bool, gpus: list[GpuMemory]) -> pd.DataFrame:
     """Compare fresh ranks with one process, and print the result. `gpus` are those of the ranks that run now."""
     assert spec.setup
+    if spec.model and spec.model.quantization:
+        raise SetupError(
+            f"verify compares with a process in fp32, which cannot hold {spec.model.quantization} quantization. "
+            "Verify the same switches on the model without its quantization_config."
+        )
     _check_memory(spec, gpus)
     config = _config_to_verify(spec.setup, spec.config, adjusted)
     with contextlib.ExitStack() as stack:
@@ -122,5 +127,8 @@ def verify(spec: LaunchSpec, batches: BatchIterator, steps: int, adjusted: bool,
         if has_same_parameters:
             _compare_steps(sharded, plain, spec.setup, batches, steps)
         report = pd.DataFrame(plain.call(on_rank.report)[0])
+        unused = plain.call(on_rank.unused_parameters)[0] if has_same_parameters else []
     print(verdict(report))
+    if unused:
+        print(f"The batches never reach {len(unused)} of the trainable parameters, such as {unused[0]}.")
     return report

@@ -1,4 +1,4 @@
-"""`verify`'s two sides: what a rank reports of a step, and the one plain process that it is held against.
+"""Run `verify`'s two sides: a rank that reports a step, and the one plain process that it is compared with.
 
 The plain optimizer steps with the ranks' gradients, once they have been compared. Adam turns rounding noise in a
 tiny gradient into a whole step, so two healthy runs would otherwise drift apart.
@@ -51,7 +51,7 @@ def _stop_dropout(engine: Any) -> None:
 
 
 def observed_step(examples: list[list[list]] | None, source: str | None, tp: int) -> dict[str, Any]:
-    """On a rank: take a step, without dropout, whose draws one process could not repeat."""
+    """Take a step on a rank, and report it. Dropout is off, since one process could not repeat its draws."""
     engine, outputs = NAMESPACE["engine"], []
     _stop_dropout(engine)
     full_precision()
@@ -72,7 +72,7 @@ def observed_step(examples: list[list[list]] | None, source: str | None, tp: int
 
 def _logits(output: Any) -> torch.Tensor | None:
     logits = getattr(output, "logits", None)
-    return None if logits is None else logits.detach()[:1, :64].float()
+    return logits.detach()[:1, :64].float() if torch.is_tensor(logits) and logits.ndim > 1 else None
 
 
 def _optimizer(parameters: list, settings: dict) -> torch.optim.Optimizer:
@@ -103,10 +103,14 @@ def _deepspeeds_adam(kind: type[torch.optim.Adam], parameters: list, options: di
 
 def _relative(difference: torch.Tensor, scale: Any) -> float:
     size = difference.double().norm().item()
-    return 0.0 if size == 0 else size / float(scale) if scale and math.isfinite(size) else math.inf
+    if size == 0:
+        return 0.0
+    return size / float(scale) if scale and math.isfinite(size) else math.inf
 
 
 class Reference:
+    """Hold the unpartitioned fp32 model, and the differences that it has found in the ranks' steps."""
+
     def __init__(self, setup: Setup, config: dict, weights: Tensors) -> None:
         self.model = build.make_model(setup.replace(stage=0, offload="none"), {}).float().eval()
         full_precision()
@@ -116,6 +120,7 @@ class Reference:
         self.clip, self.tolerance = config["gradient_clipping"] or math.inf, TOLERANCE[setup.dtype]
         self.errors: dict[str, dict[str, float]] = defaultdict(dict)
         self.problems: dict[str, str] = {}  # by parameter, the first that it had; "" stands for the whole model
+        self.unused = list(self.trained)  # the parameters that no batch has given a gradient
         for name in {**self.parameters, **weights}:
             if name not in weights or name not in self.parameters:
                 self.problems[name] = "exists only on the ranks" if name in weights else "is missing on the ranks"
@@ -134,7 +139,7 @@ class Reference:
             self.problems.setdefault(name, problem)
 
     def _compare_weights(self, weights: Tensors, before: dict[str, Any], problem: str) -> None:
-        """What differs by more than the dtype's rounding, against how far the weight has moved."""
+        """Note each weight's error beyond its dtype's rounding, relative to how far the weight has moved."""
         for name, found in weights.items():
             expected, start = self.parameters[name].detach(), before.get(name, 0)
             excess = ((found.float() - expected).abs() - 2 * torch.finfo(found.dtype).eps * expected.abs()).clamp(min=0)
@@ -157,8 +162,10 @@ class Reference:
             output = self.model(**cast(batch, torch.float32))
             if not losses and (logits := _logits(output)) is not None:
                 self._compare_logits(replicas[0]["logits"], logits, when)
-            losses.append((loss := loss_of(output) / len(batches)).item())
+            loss = loss_of(output) / len(batches)
+            losses.append(loss.item())
             loss.backward()
+        self.unused = [name for name in self.unused if self.trained[name].grad is None]
         expected = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in self.trained.items()}
         norm = torch.nn.utils.get_total_norm(expected.values()).item()
         typical = norm / math.sqrt(sum(gradient.numel() for gradient in expected.values()))
@@ -184,7 +191,7 @@ class Reference:
             self._compare_weights(copies, before, f"is updated differently {when}")
 
     def rows(self) -> list[dict[str, Any]]:
-        """A problem of the whole model counts against every parameter, unless some have one of their own."""
+        """Return the report. A problem of the whole model counts against all parameters, unless some have their own."""
         everywhere = self.problems.get("", "") if self.problems.keys() <= {""} else ""
         everywhere = everywhere if self.comparable else "was not compared"
         return [
@@ -220,3 +227,8 @@ def compare_step(number: int, replicas: list[dict], gradients: Tensors, weights:
 def report() -> list[dict[str, Any]]:
     """Return a row for each parameter."""
     return NAMESPACE["reference"].rows()
+
+
+def unused_parameters() -> list[str]:
+    """Return the trainable parameters that got no gradient, so that their agreement proves little."""
+    return NAMESPACE["reference"].unused

@@ -2,12 +2,15 @@
 
 import io
 import re
+from collections.abc import Mapping
 
 import pandas as pd
 from matplotlib.figure import Figure
 
 from ..errors import SetupError
 from .style import KINDS
+
+Tables = pd.DataFrame | Mapping[str, pd.DataFrame]  # one table, or those of the models on the same ranks by name
 
 
 class Picture(Figure):
@@ -66,12 +69,19 @@ def completed(table: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def panels(*tables: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
-    """Return a title and the rows for each setup. A title is the part of the caption that the others lack."""
-    for table in tables or [None]:
-        require(table, ["parameter", "global_rank", "setup", *KINDS], "ranks.partitions()")
+def panels(*tables: Tables) -> list[tuple[str, pd.DataFrame]]:
+    """Return a title and the rows for each setup. A title is the part of the caption that the others lack.
+
+    A dict holds the tables of several models. Each one's name goes in front of its caption.
+    """
+    frames = []
+    for given in tables or [{}]:
+        named = given if isinstance(given, Mapping) and given else {"": given}
+        for name, table in named.items():
+            require(table, ["parameter", "global_rank", "setup", *KINDS], "ranks.partitions()")
+            frames.append(table.assign(setup=f"{name}, " + table.setup.astype(str)) if name else table)
     found = []
-    for table in tables:
+    for table in frames:
         for label, rows in table.groupby("setup", sort=False, dropna=False):
             if rows.duplicated(["parameter", "global_rank"]).any():
                 raise SetupError(f"Two tables are labelled {label!r}. Tell them apart with `table.assign(setup=...)`.")

@@ -1,6 +1,7 @@
 """Draw the bytes of parameters, gradients and optimizer state, by rank and device."""
 
 import textwrap
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -9,8 +10,8 @@ from matplotlib.axes import Axes
 from pydantic import ByteSize, Field
 
 from ..config.validate import validated
-from ..errors import byte_unit, format_bytes
-from .figure import Picture, completed, panels, plain
+from ..errors import SetupError, byte_unit, format_bytes
+from .figure import Picture, Tables, completed, panels, plain
 from .style import KINDS, PLAN_NOTE
 
 MAX_BARS = 16
@@ -66,6 +67,15 @@ def by_device(table: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(sums).fillna(0).astype("int64").sort_index()
 
 
+def _together(models: Tables, found: list[_Panel]) -> _Panel:
+    """Return a panel with the sum of these models."""
+    sizes = {panel.rows.global_rank.nunique() for panel in found}
+    if len(found) != len(models) or len(sizes) > 1:
+        raise SetupError("Models that share the ranks need one setup each, and the same number of ranks.")
+    rows = pd.concat([panel.rows for panel in found], ignore_index=True)
+    return _Panel(f"{' and '.join(map(str, models))} together", rows, by_device(rows))
+
+
 def _what_fits(found: list[_Panel], accelerator_only: bool, capacity: int) -> str:
     peaks = [panel.peak(accelerator_only) for panel in found]
     fitting = []
@@ -107,15 +117,22 @@ def _draw(axes: Axes, held: pd.DataFrame, scale: int, capacity: int | None) -> N
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def memory(*tables: pd.DataFrame, capacity: float | str | None = None) -> Picture:
+def memory(*tables: Tables, capacity: float | str | None = None) -> Picture:
     """Draw parameters, gradients and optimizer state by rank and device, with several setups side by side.
 
     `capacity` is one device's memory, in bytes or as `"80 GiB"`. Plans, and many ranks, show their fullest rank.
+    A dict of tables, by name, stands for models that share the ranks: each has a panel, and their sum has to fit.
 
     >>> nbkit.plot.memory(*(ranks.switch(stage=stage).partitions() for stage in range(4)), capacity="2 MiB")
     """
     room = validated("capacity", capacity, Annotated[ByteSize, Field(ge=1024)] | None)
     found = [_Panel(title, rows, by_device(rows)) for title, rows in panels(*tables)]
+    judged = found
+    if any(isinstance(given, Mapping) and len(given) > 1 for given in tables):
+        if len(tables) > 1:
+            raise SetupError("Pass one dict with all the models that share the ranks, and no table beside it.")
+        judged = [_together(tables[0], found)]
+        found = found + judged
     planned = [panel.is_plan for panel in found]
     accelerator_only = any(panel.has_accelerator for panel in found)  # since it is that memory that runs out
     shown = [panel.held for panel in found]
@@ -140,7 +157,9 @@ def memory(*tables: pd.DataFrame, capacity: float | str | None = None) -> Pictur
     else:
         quantity = "held now"
     all_axes[0].set(ylabel=f"{quantity} ({unit})", ylim=(0, 1.12 * max(tallest, 1) / scale))
-    finding = _finding(found, accelerator_only, room)
+    finding = _finding(judged, accelerator_only, room)
+    if judged is not found and not room:
+        finding += f" of {judged[0].title}"
     figure.suptitle(textwrap.fill(plain(finding), int(11 * width)), x=0.01, ha="left", fontsize=11)
     note = textwrap.fill(PLAN_NOTE, int(16 * width)) if any(planned) else None
     handles = all_axes[0].get_legend_handles_labels()

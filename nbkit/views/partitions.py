@@ -11,7 +11,7 @@ from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import PercentFormatter
 
 from ..errors import name_ranks
-from .figure import Picture, panels, plain, unwrapped
+from .figure import Picture, Tables, panels, plain, unwrapped
 from .style import rank_colour
 
 MAX_LINES = 60
@@ -112,10 +112,11 @@ def _finding(table: pd.DataFrame) -> str:
     return f"{who} {verb} {fraction:.0%} of the elements"
 
 
-def partitions(table: pd.DataFrame) -> Picture:
+def partitions(table: Tables) -> Picture:
     """Draw which rank owns which slice of which parameter. Repeated layers fold into one line.
 
-    The setups of a concatenated table stand side by side.
+    The setups of a concatenated table stand side by side. So do the models in a dict of tables, such as
+    `{"policy": ranks.partitions(), "reference": ranks.partitions("ref_model")}`.
 
     >>> nbkit.plot.partitions(ranks.partitions())
     """

@@ -69,7 +69,6 @@ def test_overriding_the_users_config_is_listed():
 @pytest.mark.parametrize(
     ("zero", "message"),
     [
-        ({"stage": 2, "offload_optimizer": {"device": "nvme"}}, "NVMe needs stage 3"),
         ({"zero_quantized_weights": True}, "need CUDA kernels"),
     ],
 )

@@ -130,3 +130,12 @@ def test_nvme_offload(launch, tmp_path):
         ranks.gather("lm_head.weight")
     with pytest.raises(SetupError, match="would overwrite the NVMe files"):
         ranks.verify()
+
+
+@pytest.mark.parametrize(("section", "device"), [("offload_param", "cpu"), ("offload_optimizer", "nvme")])
+def test_an_offload_that_the_stage_ignores_is_adjusted(section, device):
+    zero = {"stage": 2, "offload_optimizer": {"device": "cpu"}}
+    with pytest.warns(UserWarning, match=f"{section} .*needs stage 3"):
+        planned = Plan(Setup("tiny-llama", deepspeed={"zero_optimization": zero | {section: {"device": device}}}), 2)
+    assert any(f"{section}.device is" in note for note in planned.adjustments)
+    assert planned.partitions().equals(nbkit.plan(Setup("tiny-llama", deepspeed={"zero_optimization": zero}), 2))

@@ -88,7 +88,7 @@ def test_quick_clicks_end_on_the_last_choice(source):
     assert (source.setup.stage, source.world_size) == (1, 3) and len(source.applied) <= 2
     pd.testing.assert_frame_equal(explorer.table, source.partitions())
     assert '"stage": 1' in text(explorer.json)
-    assert "stage 3, 2 ranks → tiny-qwen2, stage 1, 3 ranks" in text(explorer.change)
+    assert "stage 3, fp32, 2 ranks → tiny-qwen2, stage 1, fp32, 3 ranks" in text(explorer.change)
     assert all(bytes(picture.value).startswith(b"\x89PNG") for picture in explorer.pictures)
 
 
@@ -114,7 +114,7 @@ def test_a_refused_choice_is_explained_and_can_be_mended(source):
     assert "does not divide world_size=2" in explorer.status.value and source.setup.tp == 1
     explorer.world_size.value = 4
     explorer.wait()
-    assert text(explorer.status) == "Showing tiny-qwen2, stage 3, TP 4, 4 ranks"
+    assert text(explorer.status) == "Showing tiny-qwen2, stage 3, TP 4, fp32, 4 ranks"
 
 
 def test_refresh_follows_changes_made_in_code(source):
@@ -214,7 +214,7 @@ def test_a_model_too_large_to_run_is_shown_as_a_plan(built_in):
     explorer = nbkit.explore(nbkit.Setup("qwen1.5-1.8b" if built_in else huge))
     explorer.world_size.value, explorer.stage.value = 16, 1
     explorer.wait()
-    assert text(explorer.status).endswith("stage 1, 16 ranks, plan") and "leaves out" in explorer.hints.value
+    assert text(explorer.status).endswith("stage 1, fp32, 16 ranks, plan") and "leaves out" in explorer.hints.value
     if built_in:
         exec(text(explorer.python), variables := {})
         pd.testing.assert_frame_equal(variables["table"], explorer.table)

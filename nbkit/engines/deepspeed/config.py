@@ -84,6 +84,7 @@ class Resolved:
         self.config: dict[str, Any] = copy.deepcopy(setup._config)
         self._reasons: dict[str, str] = {}  # by dotted key
         self._summaries: dict[str, str] = {}  # by section: one sentence in place of a list of its changes
+        self.warnings = list(info.cautions)  # for the caller to give, since this may run on a helper rank
         self._stage()
         self._batch_sizes(world_size // setup.tp)
         self._precision()
@@ -94,7 +95,7 @@ class Resolved:
         self._thresholds()
         self._tensor_parallel()
         self._refuse_the_rest(world_size, on_gpu)
-        self.adjustments = self._adjustments()
+        self.adjustments = self._adjustments() + info.notes(setup)
 
     def _adjustments(self) -> list[str]:
         summarised = tuple(f"{section}." for section in self._summaries)
@@ -168,14 +169,18 @@ class Resolved:
     def _offload(self) -> None:
         for what, (section, flag) in OFFLOAD_KEYS.items():
             device = offload_device(self.config["zero_optimization"], what)
+            key, stage = f"zero_optimization.{section}.device", self._setup.stage
             if self._setup.offloads(what) != (device != "none"):
-                self._remove(f"zero_optimization.{flag}", ASKED)
-                self._set(f"zero_optimization.{section}.device", "cpu" if device == "none" else "none", ASKED)
-            elif device == "nvme" and config_rules.ignores_nvme(self._setup.stage):
-                raise SetupError(
-                    f"{section} to NVMe needs stage 3: at stage {self._setup.stage} DeepSpeed keeps it in memory. "
-                    'Use stage=3, or "device": "cpu".'
-                )
+                why = self._asked("offload")
+                if not why:
+                    why = f"DeepSpeed ignores it at stage {stage}; it needs {config_rules.stages_that_offload(what)}"
+                    self.warnings.append(f"The config's {section} has no effect: {why}.")
+                self._remove(f"zero_optimization.{flag}", why)
+                self._set(key, "cpu" if device == "none" else "none", why)
+            elif device == "nvme" and config_rules.ignores_nvme(stage):
+                why = f"NVMe needs stage 3, and at stage {stage} DeepSpeed keeps the state in host memory"
+                self.warnings.append(f"The config's {section} does not reach the disk: {why}.")
+                self._set(key, "cpu", why)
 
     def _clipping(self) -> None:
         key, given = "gradient_clipping", self._get("gradient_clipping")

@@ -13,7 +13,7 @@ _MORE_STATES = ("amsgrad", "momentum")
 
 
 class Bytes(NamedTuple):
-    """Each is a number or an array, like the counts that it was made from."""
+    """Hold three sizes. Each is a number or an array, like the counts that it was made from."""
 
     parameters: Any
     gradients: Any
@@ -51,6 +51,11 @@ def trainable_bytes(
     return Bytes(width * (held if setup.stage == 3 else size), gradients, 4 * fp32_copies * held)
 
 
+def _weight_bytes(model: ModelInfo, setup: Setup) -> int:
+    """Return the bytes of all weights; for a quantized model a lower bound, as if each had 4 bits."""
+    return model.numel // 2 if model.quantization else model.numel * WIDTHS[setup.dtype]
+
+
 def _least_bytes(model: ModelInfo, setup: Setup, config: dict, world_size: int) -> Bytes:
     """Return a lower bound for one rank, as if TP split every parameter and the shards had no padding."""
     replicas = world_size // setup.tp
@@ -58,7 +63,7 @@ def _least_bytes(model: ModelInfo, setup: Setup, config: dict, world_size: int) 
     held = size // replicas if setup.stage else size
     # Stage 1 holds every gradient until the backward pass ends.
     trained = trainable_bytes(setup, config, size, held, touched=size if setup.stage == 1 else held)
-    weights = model.numel * WIDTHS[setup.dtype] // (world_size if setup.stage == 3 else setup.tp)
+    weights = _weight_bytes(model, setup) // (world_size if setup.stage == 3 else setup.tp)
     return trained._replace(parameters=weights)
 
 
@@ -80,7 +85,7 @@ def host_bytes(model: ModelInfo, setup: Setup, config: dict, world_size: int, on
     if callable(setup.model):
         loading = model.numel * 4
     elif setup.stage < 3:
-        loading = model.numel * WIDTHS[setup.dtype]
+        loading = _weight_bytes(model, setup)
     return world_size * max(loading, stepping)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
+import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime import engine as engine_module
@@ -20,6 +21,7 @@ from ...config.setup import Setup
 
 @contextlib.contextmanager
 def while_building(setup: Setup, adjustments: list[str]) -> Iterator[None]:
+    """Patch what would stop the model or the engine from being built, inside the block only."""
     if setup.stage == 3 and setup.tp > 1 and not callable(setup.model):
         adjustments.append("tensor_parallel is hidden from transformers, which refuses to load under it at stage 3.")
     if setup.lora and setup.dtype != "fp32":
@@ -29,18 +31,43 @@ def while_building(setup: Setup, adjustments: list[str]) -> Iterator[None]:
         if setup.dtype == "fp16" and accelerator.device_name() == "cpu" and not accelerator.is_fp16_supported():
             stack.enter_context(fp16_allowed())
             adjustments.append("DeepSpeed's check for fp16 is off: this CPU lacks it, and torch emulates it, slowly.")
-        if (
-            setup.stage == 3
-            and setup.lora
-            and setup.lora.trainable_token_indices
-            and accelerator.device_name() != "cuda"
-        ):
+        trains_tokens = setup.lora and setup.lora.trainable_token_indices
+        if setup.stage == 3 and trains_tokens and accelerator.device_name() != "cuda":
             layer = "peft.tuners.trainable_tokens.layer.TrainableTokensLayer"
             stack.enter_context(mock.patch(f"{layer}._collect_token_weights", _token_rows))
             adjustments.append("PEFT reads the trainable tokens' rows without CUDA, which it demands at stage 3.")
-        if setup.stage == 3 and setup.lora and (setup.lora.modules_to_save or setup.lora.trainable_token_indices):
-            _give_wrappers_their_own_hooks(stack, adjustments)
         yield
+
+
+@contextlib.contextmanager
+def while_partitioning(model: torch.nn.Module, setup: Setup, adjustments: list[str]) -> Iterator[None]:
+    """Prepare a built model for `deepspeed.initialize`, which runs inside the block."""
+    if setup.stage > 0:
+        _turn_layerdrop_off(model, adjustments)
+    with contextlib.ExitStack() as stack:
+        if setup.stage == 3:
+            _gather_experts_together(model, adjustments)
+            if setup.lora and any("original_module" in module._modules for module in model.modules()):
+                _give_wrappers_their_own_hooks(stack, adjustments)
+        yield
+
+
+def _turn_layerdrop_off(model: torch.nn.Module, adjustments: list[str]) -> None:
+    """Make every rank run every layer. With LayerDrop each skips others, and their collectives no longer match."""
+    holders = [holder for module in model.modules() for holder in (module, vars(module).get("config"))]
+    dropping = [holder for holder in holders if getattr(holder, "__dict__", {}).get("layerdrop")]
+    for holder in dropping:
+        vars(holder)["layerdrop"] = 0.0
+    if dropping:
+        adjustments.append("LayerDrop is off: ZeRO needs every rank to run the same layers.")
+
+
+def _gather_experts_together(model: torch.nn.Module, adjustments: list[str]) -> None:
+    """Make each block of experts a ZeRO-3 leaf, where an expert is a module of its own, as in transformers 4."""
+    blocks = {type(m) for m in model.modules() if isinstance(m._modules.get("experts"), torch.nn.ModuleList)}
+    if blocks:
+        deepspeed.utils.set_z3_leaf_modules(model, list(blocks))
+        adjustments.append("Each block of experts is gathered as a whole, since the ranks route to different experts.")
 
 
 def _give_wrappers_their_own_hooks(stack: contextlib.ExitStack, adjustments: list[str]) -> None:
@@ -66,6 +93,7 @@ def _give_wrappers_their_own_hooks(stack: contextlib.ExitStack, adjustments: lis
 
 
 def fp16_allowed() -> Any:
+    """Return a context in which DeepSpeed believes that this device has fp16."""
     """Return a context in which DeepSpeed believes that this device has fp16."""
     accelerator = get_accelerator()
     dtypes = list(dict.fromkeys([*accelerator.supported_dtypes(), torch.float16]))
