@@ -75,7 +75,7 @@ def test_settings_that_deepspeed_ignores_are_named_and_not_refused():
     zero = {"stage": 2, "zero_quantized_weights": True, "zero_hpz_partition_size": 3, "sub_group_size": "auto"}
     resolved = resolve({"zero_optimization": zero | {"offload_optimizer": {"device": "nvme"}}})
     assert resolved.config["zero_optimization"] == {"stage": 2, "offload_optimizer": {"device": "cpu"}}
-    assert len(resolved.without_effect) == 4
+    assert len(resolved.warnings) == 4
 
 
 RECIPE = """model_name_or_path: ${MODEL}
@@ -102,8 +102,8 @@ def test_a_recipe_leads_to_its_config_and_fills_it_as_the_trainer_does(tmp_path)
     for source in (recipe, given | {"deepspeed": config}, {"training": given | {"deepspeed": config}}):
         resolved = resolve(source)
         assert dict(leaves(resolved.config)).items() >= dict(leaves(trainers.config)).items()
-        assert "from a training recipe" in resolved.adjustments[0] and not resolved.without_effect
-    (differs,) = resolve(given | {"deepspeed": config | {"gradient_accumulation_steps": 2}}).without_effect
+        assert "from a training recipe" in resolved.adjustments[0] and not resolved.warnings
+    (differs,) = resolve(given | {"deepspeed": config | {"gradient_accumulation_steps": 2}}).warnings
     assert "the recipe has gradient_accumulation_steps: 4" in differs
 
 

@@ -427,8 +427,8 @@ def test_a_launch_refuses_what_cannot_run_and_keeps_the_ranks(ranks, config, mes
 
 def test_a_launch_warns_of_keys_without_effect_and_does_not_apply_its_advice(launch):
     given = {"mystery": "auto", "_comment": "fine", "offload_optimizer": CPU, "gradient_cliping": 5}
-    with pytest.warns(UserWarning, match=r"(?s)sub_group_size.*mystery.*offload_optimizer.*changes the run") as said:
-        ranks = launch(Setup("tiny-llama", deepspeed=given | config({"sub_group_size": "auto"})), 1)
+    with pytest.warns(UserWarning, match=r"(?s)mystery.*offload_optimizer.*changes the run") as said:
+        ranks = launch(Setup("tiny-llama", deepspeed=given | config()), 1)
     assert "_comment" not in str(said[-1].message)
     assert ranks.run("engine.zero_cpu_offload(), engine.gradient_clipping()") == [(False, 1.0)]
 

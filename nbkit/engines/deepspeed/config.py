@@ -1,7 +1,6 @@
 """Turn a `Setup` into the DeepSpeed config that runs, and list what nbkit changed on the way."""
 
 import copy
-import warnings
 from typing import Any
 
 from ...config.setup import OFFLOAD_KEYS, Setup, offload_device
@@ -26,13 +25,6 @@ _SCHEDULED_RATES = {
     "CosineAnnealingLR": (None, "eta_min"),
     "CosineAnnealingWarmRestarts": (None, "eta_min"),
 }
-
-
-def warn_of_settings(lines: list[str], stacklevel: int) -> None:
-    """Give one warning for all the settings that do not act as written. `stacklevel` counts from the caller."""
-    if lines:
-        heading = "The config runs as it does under DeepSpeed, where these settings do not act as written:"
-        warnings.warn("\n  ".join([heading, *lines]), stacklevel=stacklevel + 1)
 
 
 def _rate(config: dict, key: str) -> float | None:
@@ -92,8 +84,9 @@ class Resolved:
         self.config: dict[str, Any] = copy.deepcopy(setup._config)
         self._reasons: dict[str, str] = {}  # by dotted key
         self._summaries: dict[str, str] = {}  # by section: one sentence in place of a list of its changes
+        self.warnings = list(info.cautions)  # for the caller to give, since this may run on a helper rank
         source = Source() if setup.deepspeed is None else load(setup.deepspeed)
-        self.without_effect = [str(finding) for finding in source.ignored]  # a line for each setting that does nothing
+        self.warnings += map(str, source.ignored)
         self._stage()
         self._batch_sizes(world_size // setup.tp)
         self._precision()
@@ -105,7 +98,7 @@ class Resolved:
         self._tensor_parallel()
         self._remaining_autos()
         self._zero_plus_plus(world_size, on_gpu)
-        self.adjustments = self._adjustments()
+        self.adjustments = self._adjustments() + info.notes(setup)
         if source.origin:
             self.adjustments.insert(0, source.origin)
 
@@ -181,13 +174,18 @@ class Resolved:
     def _offload(self) -> None:
         for what, (section, flag) in OFFLOAD_KEYS.items():
             device = offload_device(self.config["zero_optimization"], what)
+            key, stage = f"zero_optimization.{section}.device", self._setup.stage
             if self._setup.offloads(what) != (device != "none"):
-                self._remove(f"zero_optimization.{flag}", ASKED)
-                self._set(f"zero_optimization.{section}.device", "cpu" if device == "none" else "none", ASKED)
-            elif device == "nvme" and config_rules.ignores_nvme(self._setup.stage):
-                why = f"NVMe needs stage 3, and at stage {self._setup.stage} DeepSpeed keeps the state in host memory"
-                self._set(f"zero_optimization.{section}.device", "cpu", why)
-                self.without_effect.append(f"zero_optimization.{section}.device: {why}.")
+                why = self._asked("offload")
+                if not why:
+                    why = f"DeepSpeed ignores it at stage {stage}; it needs {config_rules.stages_that_offload(what)}"
+                    self.warnings.append(f"The config's {section} has no effect: {why}.")
+                self._remove(f"zero_optimization.{flag}", why)
+                self._set(key, "cpu" if device == "none" else "none", why)
+            elif device == "nvme" and config_rules.ignores_nvme(stage):
+                why = f"NVMe needs stage 3, and at stage {stage} DeepSpeed keeps the state in host memory"
+                self.warnings.append(f"The config's {section} does not reach the disk: {why}.")
+                self._set(key, "cpu", why)
 
     def _clipping(self) -> None:
         key, given = "gradient_clipping", self._get("gradient_clipping")
@@ -309,7 +307,7 @@ class Resolved:
             if value == "auto":
                 why = 'the Trainer does not fill this "auto", and DeepSpeed takes its default'
                 self._remove(key, why)
-                self.without_effect.append(f"{key}: {why}.")
+                self.warnings.append(f"{key}: {why}.")
 
     def _zero_plus_plus(self, world_size: int, on_gpu: bool) -> None:
         """Remove the ZeRO++ settings that the stage ignores, and refuse those that cannot run."""
@@ -318,7 +316,7 @@ class Resolved:
             for name in config_rules.zero_plus_plus_keys(zero):
                 why = f"ZeRO++ needs stage 3, and stage {self._setup.stage} ignores it"
                 self._remove(f"zero_optimization.{name}", why)
-                self.without_effect.append(f"zero_optimization.{name}: {why}.")
+                self.warnings.append(f"zero_optimization.{name}: {why}.")
         quantized = [key for key in zero if key.startswith("zero_quantized") and zero[key]]
         if quantized and not on_gpu:
             raise SetupError(f"ZeRO++'s {', '.join(quantized)} need CUDA kernels. Use GPUs, or set them to false.")

@@ -271,7 +271,7 @@ def launcher_keys(launcher: dict) -> list[Finding]:
 
 
 def check_config(config: dict) -> list[str]:
-    """Refuse a resolved config that DeepSpeed cannot run. Returns a line for each key that does not act as written."""
+    """Refuse a resolved config that DeepSpeed cannot run. Returns warnings on keys that do not act as written."""
     findings, valid_config = review(config)
     harmless = _harmless_autos(config, valid_config)
     autos = [key for key, value in leaves(valid_config) if str(value).lower() == "auto" and key not in harmless]
@@ -281,7 +281,9 @@ def check_config(config: dict) -> list[str]:
     faults = [f for f in findings if f.severity == "error" or f.key == "steps_per_print"]
     if faults:
         raise SetupError("The DeepSpeed config is refused." + "".join(f"\n  {f}" for f in faults[:10]))
-    return [str(finding) for finding in findings if finding.severity == "warning"]
+    lines = [f"\n  {finding}" for finding in findings if finding.severity == "warning"]
+    heading = "The config runs as it does under DeepSpeed, where these settings do not act as written:"
+    return [heading + "".join(lines)] if lines else []
 
 
 def check_nvme_paths(config: dict) -> None:
