@@ -188,6 +188,8 @@ def offload_device(zero: dict, what: str) -> str:
     section, flag = OFFLOAD_KEYS[what]
     settings = validated(f"zero_optimization.{section}", zero.get(section) or {}, dict)
     device = settings.get("device", "cpu" if zero.get(flag) else "none")
+    if device == "auto":  # DeepSpeed takes its default
+        return "none"
     return validated(f"zero_optimization.{section}.device", device, Literal["none", "cpu", "nvme"])
 
 

@@ -214,6 +214,8 @@ def resolve_chat_format(
     in_data = ((in_training & markers.keys()) | own.keys()) - not_the_datas
     model = skeleton(setup)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if head is None or model.config.is_encoder_decoder or not model.can_generate():
+        raise SetupError(f"A study needs a causal LM, and {setup.model_name} is a {type(model).__name__}.")
     return ChatFormat(
         template=tokenizer.chat_template,
         end_token=end,

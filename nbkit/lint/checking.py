@@ -48,8 +48,9 @@ def check(config: str | os.PathLike | Mapping, world_size: int | None = None) ->
 def _findings(source: config_file.Source, world_size: int | None) -> list[Finding]:
     """Return the findings on a config that could be parsed."""
     outer = source.launcher or {}
-    if not world_size and isinstance(count := outer.get("num_processes"), int) and count > 0:
-        world_size = count
+    processes = outer.get("num_processes")
+    if not world_size and isinstance(processes, int) and processes > 0:
+        world_size = processes
     with helper_rank() as helper:
         read = helper.call(config_check.reading, rules.filled(source.config))[0]
         unknown = helper.call(config_check.launcher_keys, outer)[0] if outer else []

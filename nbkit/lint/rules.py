@@ -14,20 +14,33 @@ TOTAL, MICRO, STEPS = BATCH_KEYS
 GATHER = "zero_optimization.stage3_gather_16bit_weights_on_model_save"
 # Where the Trainer fills "auto", each with a value that it might put there.
 TRAINER_FILLS = {
-    **dict.fromkeys([*BATCH_KEYS, "gradient_clipping", "steps_per_print"], 1),
-    **{"fp16.enabled": False, "bf16.enabled": True, "optimizer.params.betas": [0.9, 0.999]},
-    **{f"optimizer.params.{name}": 0.1 for name in ("lr", "eps", "weight_decay")},
-    **{f"scheduler.params.{n}": 1 for n in ("warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps")},
-    **{
-        f"zero_optimization.{name}": 1000
-        for name in ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")
-    },
+    TOTAL: 1,
+    MICRO: 1,
+    STEPS: 1,
+    "gradient_clipping": 1,
+    "steps_per_print": 1,
+    "fp16.enabled": False,
+    "bf16.enabled": True,
+    "optimizer.params.betas": [0.9, 0.999],
+    "optimizer.params.lr": 0.1,
+    "optimizer.params.eps": 0.1,
+    "optimizer.params.weight_decay": 0.1,
+    "scheduler.params.warmup_min_lr": 1,
+    "scheduler.params.warmup_max_lr": 1,
+    "scheduler.params.warmup_num_steps": 1,
+    "scheduler.params.total_num_steps": 1,
+    "zero_optimization.reduce_bucket_size": 1000,
+    "zero_optimization.stage3_prefetch_bucket_size": 1000,
+    "zero_optimization.stage3_param_persistence_threshold": 1000,
 }
 # Where accelerate fills it from the options of `accelerate launch`, with what it takes if there is none.
 LAUNCHER_FILLS = {
     "zero_optimization.stage": 2,
     GATHER: False,
-    **{f"zero_optimization.offload_{w}.{n}": "none" for w in ("optimizer", "param") for n in ("device", "nvme_path")},
+    "zero_optimization.offload_optimizer.device": "none",
+    "zero_optimization.offload_optimizer.nvme_path": "none",
+    "zero_optimization.offload_param.device": "none",
+    "zero_optimization.offload_param.nvme_path": "none",
 }
 
 

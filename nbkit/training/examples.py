@@ -64,13 +64,13 @@ class RowMaker:
         row = as_dict(example)
         limit, has_own_ids = self._options.seq_len, "input_ids" in row
         ends_with_answer, closing_tokens = False, 0
-        if "input_ids" not in row:
+        if not has_own_ids:
             limit = limit or MAX_TOKENS
             if isinstance(row.get("text"), str):
                 closing_tokens = self._from_text(row)
             elif "messages" in row:
                 ends_with_answer = self._from_messages(row)
-            elif "prompt" in row and "completion" in row:
+            elif "prompt" in row and "completion" in row and "prompt" not in self._forward.named:
                 closing_tokens, ends_with_answer = self._from_prompt(row), self._forward.task != "seq2seq"
             elif "chosen" in row and "rejected" in row and not self._forward.takes("chosen"):
                 raise SetupError(
@@ -179,6 +179,8 @@ class RowMaker:
             raise SetupError(f"A classifier needs a label in each example, and one has only {', '.join(row)}.")
         if isinstance(label, str):
             known = config.label2id or {}
+            if config.num_labels == 1:
+                raise SetupError(f"This model predicts a score, and the label {label!r} is text. Write a number.")
             if label not in known:
                 names = ", ".join(map(repr, list(known)[:20]))
                 raise SetupError(f"The label {label!r} is none of the model's classes: {names}. Pass a class's index.")

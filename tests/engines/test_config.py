@@ -76,6 +76,8 @@ def test_settings_that_deepspeed_ignores_are_named_and_not_refused():
     resolved = resolve({"zero_optimization": zero | {"offload_optimizer": {"device": "nvme"}}})
     assert resolved.config["zero_optimization"] == {"stage": 2, "offload_optimizer": {"device": "cpu"}}
     assert len(resolved.warnings) == 4
+    (unfilled,) = resolve({"zero_optimization": {"offload_param": {"device": "auto"}}}).warnings
+    assert "takes its default" in unfilled
 
 
 RECIPE = """model_name_or_path: ${MODEL}
@@ -83,7 +85,7 @@ stage: sft
 started: 2024-01-31
 deepspeed: configs/zero.json
 per_device_train_batch_size: 3
-gradient_accumulation_steps: 4
+gradient_accumulation_steps: "4"
 learning_rate: 5e-4
 bf16: true
 """

@@ -414,7 +414,7 @@ def test_no_values_hide_a_fault(ranks, top, zero):
     [
         ({"zero_optimization": {"overlap_com": True}}, 'Write "overlap_comm"'),
         ({"steps_per_print": 0}, "divides by 0"),
-        ({"wall_clock_breakdown": "auto"}, 'does not fill "auto" at wall_clock_breakdown'),
+        ({"dump_state": "auto"}, 'does not fill "auto" at dump_state'),
         ({"zero_optimization": {"offload_param": {"device": "nvme"}}}, "no nvme_path"),
     ],
 )

@@ -55,7 +55,8 @@ def translate(launcher: dict) -> Iterator[tuple[str, Any]]:
         if isinstance(value, str) and not name.endswith("path"):  # it passes through the environment, as text
             value = value.lower()
             with contextlib.suppress(ValueError):  # a number in quotes
-                value = value == "true" if default is False else json.loads(value)
+                is_switch = default is False
+                value = (value == "true") if is_switch else json.loads(value)
         if name.endswith("path"):
             value = (value or "none") if _on_nvme(given, name) else None
         yield key, value

@@ -15,7 +15,7 @@ _ABSENT = object()
 
 
 class Change(NamedTuple):
-    """A dotted key whose value differs between two configs."""
+    """Hold a dotted key whose value differs between two configs."""
 
     key: str
     before: Any

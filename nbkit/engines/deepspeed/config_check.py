@@ -172,8 +172,12 @@ def _optimizer_and_scheduler(config: dict, parsed: Any) -> Iterator[Finding]:
             if section == "scheduler":
                 taker = getattr(lr_schedules, name, None) or getattr(optim.lr_scheduler, name)
                 dummy = optim.AdamW(dummy)
+            elif is_adam:
+                taker = optim.AdamW
+            elif name in _CLASSES:
+                taker = None  # building it would compile an op
             else:
-                taker = optim.AdamW if is_adam else None if name in _CLASSES else getattr(optim, name)
+                taker = getattr(optim, name)
             takers = [taker] if is_adam and params.get("torch_adam") else _CLASSES.get(name, [taker])
             untested = section == "optimizer" and takers[0] not in ZERO_SUPPORTED_OPTIMIZERS
             if untested and parsed.zero_enabled and not parsed.zero_allow_untested_optimizer:

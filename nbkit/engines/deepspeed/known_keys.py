@@ -112,7 +112,8 @@ def advice(path: Path) -> str:
             if home[:1] == here[:1] or len(key) > 7 or home in ((), ("zero_optimization",)):
                 homes.setdefault(key, []).append(home)
     near = None if name in homes else closest(name, (key for key in homes if here in homes[key]))
-    if not (meant := closest(SYNONYMS.get(name) or near or name, homes)):
+    meant = closest(SYNONYMS.get(name) or near or name, homes)
+    if not meant:
         return ""
     if here in homes[meant]:
         return f'Write "{meant}".'

@@ -1,5 +1,7 @@
 """Find the DeepSpeed config in a training recipe, such as LLaMA-Factory's, axolotl's or TRL's YAML."""
 
+import contextlib
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +31,19 @@ class Recipe:
     settings: dict[str, float]  # its values for the names in FILLS
 
 
+def _settings(given: dict) -> dict[str, float]:
+    """Return the numbers and switches that a recipe gives for the names in FILLS, also where they are in quotes."""
+    settings = {}
+    for name in FILLS:
+        value = given.get(name)
+        if isinstance(value, str):
+            with contextlib.suppress(ValueError):  # such as axolotl's "auto"
+                value = json.loads(value.lower())
+        if isinstance(value, int | float):
+            settings[name] = value
+    return settings
+
+
 def find(content: Any) -> Recipe | None:
     """Return the recipe in a parsed file, or None if the file is no recipe. Refuses one that names no config."""
     if not isinstance(content, dict) or "zero_optimization" in content:
@@ -37,9 +52,7 @@ def find(content: Any) -> Recipe | None:
     for section in sections:
         named = section.get("deepspeed")
         if named and isinstance(named, str | dict):
-            given = content | section
-            settings = {name: given[name] for name in FILLS if isinstance(given.get(name), int | float)}
-            return Recipe(named, settings)
+            return Recipe(named, _settings(content | section))
     if "deepspeed" in content or any(name in content for name in _NAMES_A_MODEL):
         raise SetupError(
             "it is a training recipe, and no `deepspeed:` line in it names a config. Add that line, or pass "
