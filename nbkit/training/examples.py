@@ -149,7 +149,7 @@ class RowMaker:
     def _set_labels(self, row: Row, has_loss: Any) -> None:
         """Label the tokens that the mask marks, and no others. A model that predicts no next token gets no labels."""
         if self._forward.task in ("causal", "other"):
-            labels = row.get("labels", row["input_ids"])
+            labels: Any = row.get("labels", row["input_ids"])
             if length(labels) == len(has_loss):
                 row["labels"] = [int(label) if on else IGNORED for label, on in zip(labels, has_loss, strict=True)]
 
