@@ -91,7 +91,8 @@ def make_model(setup: Setup, config: dict) -> torch.nn.Module:
             kind = model_class(model_config(source, local_files_only=True))
             model = kind.from_pretrained(source, dtype=dtype, local_files_only=True)
         elif model is None:
-            model = from_config(model_config(source), dtype)
+            with zero_init.without_initialisers(setup.stage):
+                model = from_config(model_config(source), dtype)
             _initialise(model if setup.stage == 3 else model.to(NAMESPACE["device"]), setup.seed)
         grow_embeddings(model, setup)
         if setup.lora:

@@ -144,7 +144,7 @@ def partitions(table: Tables) -> Picture:
         axes.spines[["top", "right", "left"]].set_visible(False)
         title = textwrap.fill(plain(label), 70)
         axes.set_title(f"{title}\n{_finding(rows)}", loc="left", fontsize=10)
-    ranks = sorted(table.global_rank.unique())[:8]
+    ranks = sorted({rank for _, rows, _ in setups for rank in rows.global_rank.unique()})[:8]
     handles = [Patch(color=rank_colour(rank), label=f"rank {rank}") for rank in ranks]
     figure.legend(handles=handles, loc="outside lower center", ncols=8, frameon=False, fontsize=8)
     return figure

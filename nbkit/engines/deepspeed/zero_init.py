@@ -39,6 +39,16 @@ def _loaded_modules_left_alone() -> Any:
     return mock.patch.object(PreTrainedModel, "_initialize_weights", unless_loaded)
 
 
+def without_initialisers(stage: int) -> Any:
+    """Return a context in which transformers initialises no partitioned weight, for a caller that does so itself.
+
+    transformers 5.27 does not gather a weight with `weight_norm` for its initialiser, which then fails.
+    """
+    if stage < 3:
+        return contextlib.nullcontext()
+    return mock.patch.object(PreTrainedModel, "_initialize_weights", lambda *_, **__: None)
+
+
 def gathered(parameters: list) -> Any:
     """Return a context in which these parameters are whole. What rank 0 writes to them is kept."""
     return deepspeed.zero.GatheredParameters(parameters, modifier_rank=0)
