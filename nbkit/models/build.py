@@ -5,6 +5,7 @@ import zlib
 from typing import Any
 
 import torch
+from torch.nn.utils.parametrize import ParametrizationList
 from transformers import PreTrainedModel
 
 from ..config.setup import Setup
@@ -42,6 +43,9 @@ def _initialise(model: Any, seed: int) -> None:
         with torch.no_grad(), zero_init.gathered(near):
             torch.manual_seed(seed_from(seed, name))
             owners[module]._init_weights(module)
+            if isinstance(module, ParametrizationList):  # an initialiser writes only to what is computed from these
+                for parameter in near:
+                    parameter.normal_(0, 0.02)
 
 
 def _within_reach(module: torch.nn.Module) -> list[torch.nn.Parameter]:
