@@ -10,7 +10,6 @@ from transformers.pytorch_utils import Conv1D
 from ..config.setup import Setup
 from ..errors import SetupError
 from ..models.analyze import quantization_settings
-from ..models.build import DTYPES
 
 BLOCK, NESTED_BLOCK = 64, 256  # the elements that share a scale, and the scales that share one in double quantization
 
@@ -87,16 +86,8 @@ def _check(settings: dict[str, Any], setup: Setup) -> None:
         raise SetupError("Quantized weights cannot be trained. Add lora=Lora(), or remove the quantization_config.")
     if setup.tp > 1:
         raise SetupError(f"tp={setup.tp} is refused: AutoTP cannot split quantized weights. Use tp=1.")
-    if setup.stage < 3:
-        return
-    if not settings.get("load_in_4bit"):
+    if setup.stage == 3 and not settings.get("load_in_4bit"):
         raise SetupError(
-            "Stage 3 cannot partition weights that are quantized to 8 bits: bitsandbytes keeps a whole copy of each. "
-            "Use stage=2, or 4 bits."
-        )
-    if _storage(settings) != DTYPES[setup.dtype]:
-        found, wanted = (str(dtype).removeprefix("torch.") for dtype in (_storage(settings), DTYPES[setup.dtype]))
-        raise SetupError(
-            f"Stage 3 needs 4-bit quantized weights to be stored in the model's dtype, {wanted}, and these are "
-            f'{found}. Set "bnb_4bit_quant_storage": "{wanted}" in the quantization_config, or use stage=2.'
+            "Stage 3 saves nothing on weights that are quantized to 8 bits: after the first forward pass, "
+            "bitsandbytes keeps each one whole on every rank. Use stage=2, or 4 bits."
         )

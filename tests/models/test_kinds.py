@@ -10,7 +10,11 @@ from nbkit import Lora, Setup, SetupError
 
 engine = batch = None  # in a function that runs on a rank, these are the rank's own
 LAYOUT = ["parameter", "global_rank", "full_shape", "shard_numel", "trainable", "param_bytes", "aliases"]
-COMMON = list(KINDS)[:7]
+
+
+def kinds(names, common):
+    """Return the names as parameters, of which all but the `common` ones are long."""
+    return [name if name in common else pytest.param(name, marks=pytest.mark.long) for name in names]
 
 
 def plain(settings):
@@ -39,7 +43,7 @@ def assert_computes_as(model, ranks):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [k if k in COMMON else pytest.param(k, marks=pytest.mark.long) for k in KINDS])
+@pytest.mark.parametrize("kind", kinds(KINDS, common=list(KINDS)[:7]))
 def test_a_folder_gives_the_model_that_it_names(launch, tmp_path, kind):
     model = plain(KINDS[kind])
     model.save_pretrained(tmp_path)
@@ -51,10 +55,14 @@ def test_a_folder_gives_the_model_that_it_names(launch, tmp_path, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [*COMMON, "ctc"])
+@pytest.mark.parametrize(
+    "kind", kinds(["masked", "vision-language", "experts", "ctc"], common=["masked", "vision-language"])
+)
 def test_a_config_verifies(launch, capsys, kind):
     ranks = launch(Setup(KINDS[kind]))
     assert ranks.verify(1).ok.all()
+    if kind == "ctc":
+        assert "LayerDrop is off" in " ".join(ranks.adjustments)
     if kind == "vision-language":
         assert "without pixel_values" in " ".join(ranks.adjustments)
         assert "never reach" in capsys.readouterr().out

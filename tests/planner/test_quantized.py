@@ -34,7 +34,6 @@ def test_stage_3_partitions_the_weights_and_not_their_scales():
 @pytest.mark.parametrize(
     ("quantization", "changes", "message"),
     [
-        (NF4, {"stage": 3}, '"bnb_4bit_quant_storage": "bfloat16"'),
         ({"load_in_8bit": True}, {"stage": 3}, "quantized to 8 bits"),
         (NF4, {"lora": None}, "cannot be trained"),
         ({"quant_method": "gptq", "bits": 4}, {}, "not this gptq quantization"),
@@ -59,3 +58,16 @@ def test_bytes_are_those_of_bitsandbytes(settings, tmp_path):
         real.append([tuple(weight.shape), str(weight.dtype).removeprefix("torch."), size])
     table = nbkit.plan(Setup(tmp_path / "config.json", stage=2, dtype="bf16", lora=Lora()), 1)
     assert table[~table.trainable][["full_shape", "param_dtype", "param_bytes"]].to_numpy().tolist() == real
+
+
+@pytest.mark.long
+def test_stage_3_partitions_4_bit_weights_as_planned(launch, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    AutoModelForCausalLM.from_pretrained(
+        nbkit.tiny("tiny-llama"), dtype="bfloat16", quantization_config=BitsAndBytesConfig(**NF4)
+    ).save_pretrained(tmp_path)
+    ranks = launch(Setup(tmp_path, dtype="bf16", lora=Lora()))
+    layout = ["parameter", "full_shape", "shard_numel", "param_dtype", "ds_id", "persistent"]
+    assert nbkit.plan(ranks.setup, 2)[layout].equals(ranks.partitions()[layout])
+    with pytest.raises(SetupError, match="cannot hold bitsandbytes quantization"):
+        ranks.verify()

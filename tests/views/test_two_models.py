@@ -9,7 +9,7 @@ from nbkit.errors import format_bytes
 BYTES = ["param_bytes", "grad_bytes", "optimizer_bytes"]
 
 
-def test_each_has_its_table_and_one_picture_shows_both(launch, tmp_path):
+def test_each_has_its_table_and_one_picture_shows_both(launch):
     ranks = launch(Setup("tiny-llama", lora=Lora()))
     ranks.train(1)
     folder = str(nbkit.tiny("tiny-llama"))
@@ -24,7 +24,5 @@ def test_each_has_its_table_and_one_picture_shows_both(launch, tmp_path):
     memory = nbkit.plot.memory(models)
     assert f"{format_bytes(sum(alone))} of policy and reference together" in memory.get_suptitle().replace("\n", " ")
     assert "nothing" in nbkit.plot.memory(models, capacity=int(max(alone)) + 1).get_suptitle()
-    (tmp_path / "partitions.png").write_bytes(layout.png())
-    (tmp_path / "memory.png").write_bytes(memory.png())
     with pytest.raises(SetupError, match="same number of ranks"):
         nbkit.plot.memory(models | {"reference": models["reference"].query("global_rank == 0")})
