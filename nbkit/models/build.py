@@ -5,6 +5,7 @@ import zlib
 from typing import Any
 
 import torch
+from torch.nn.utils.parametrize import ParametrizationList
 from transformers import PreTrainedModel
 
 from ..config.setup import Setup
@@ -42,6 +43,9 @@ def _initialise(model: Any, seed: int) -> None:
         with torch.no_grad(), zero_init.gathered(near):
             torch.manual_seed(seed_from(seed, name))
             owners[module]._init_weights(module)
+            if isinstance(module, ParametrizationList):  # an initialiser writes only to what is computed from these
+                for parameter in near:
+                    parameter.normal_(0, 0.02)
 
 
 def _within_reach(module: torch.nn.Module) -> list[torch.nn.Parameter]:
@@ -91,7 +95,8 @@ def make_model(setup: Setup, config: dict) -> torch.nn.Module:
             kind = model_class(model_config(source, local_files_only=True))
             model = kind.from_pretrained(source, dtype=dtype, local_files_only=True)
         elif model is None:
-            model = from_config(model_config(source), dtype)
+            with zero_init.without_initialisers(setup.stage):
+                model = from_config(model_config(source), dtype)
             _initialise(model if setup.stage == 3 else model.to(NAMESPACE["device"]), setup.seed)
         grow_embeddings(model, setup)
         if setup.lora:
