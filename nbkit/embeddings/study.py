@@ -114,7 +114,8 @@ def _built_in(name: str, base: Lora, chat: ChatFormat) -> tuple[Lora, str]:
     if name == "modules_to_save":
         return dataclasses.replace(base, modules_to_save=(chat.embedding, chat.head)), chat.end_token
     if name == "trainable_tokens":
-        return dataclasses.replace(base, trainable_token_indices=_token_rows(chat, chat.token_ids)), chat.end_token
+        rows = _token_rows(chat, sorted([*chat.token_ids, *chat.data_tokens.values()]))
+        return dataclasses.replace(base, trainable_token_indices=rows), chat.end_token
     if name == "frozen":
         return base, chat.end_token
     if chat.known_end_token is None:
@@ -136,18 +137,6 @@ def _overridden(setup: Setup, base: Lora, arms: Mapping[str, tuple], seeds: list
             'Setup\'s as it is, add it: arms={**embeddings.ARMS, "mine": setup.lora}.'
         )
     return sentences
-
-
-def _frozen_tokens(arms: Mapping[str, tuple], chat: ChatFormat) -> list[str]:
-    """Return a sentence if the data has special tokens whose rows the arm `trainable_tokens` does not train."""
-    is_built_in = "trainable_tokens" in arms and arms["trainable_tokens"][0] is None
-    if not (is_built_in and chat.data_tokens):
-        return []
-    rows = _token_rows(chat, sorted([*chat.token_ids, *chat.data_tokens.values()]))
-    return [
-        f"The arm 'trainable_tokens' trains the template's tokens, and leaves the data's {', '.join(chat.data_tokens)} "
-        f"frozen. To train those too, add an arm of your own with trainable_token_indices={rows}."
-    ]
 
 
 def _fingerprint(conversations: list[Chat], extras: Sequence[str]) -> str:
@@ -202,17 +191,16 @@ def compare(
     spec = preflight(setup.replace(lora=base), placement)
     how = for_the_trainer(setup, spec.config, sft, steps)
     config, arguments = how.config, how.arguments
-    max_length = validated("max_length", sft.get("max_length", _MAX_LENGTH), Count | None)
+    max_length = validated("max_length", arguments.get("max_length", _MAX_LENGTH), Count | None)
     with helper_rank() as helper:
         tokens = _template(chat_template), end_token, known_end_token
-        chat = helper.call(chat_format.settle, setup, *tokens, training, testing, max_length)[0]
+        chat = helper.call(chat_format.resolve_chat_format, setup, *tokens, training, testing, max_length)[0]
         if sft:
             helper.call(chat_format.check_sft, list(sft))
     for sentence in (
         *_overridden(setup, base, arms, seeds),
         *how.left_out,
         *chat.left_out,
-        *_frozen_tokens(arms, chat),
     ):
         warnings.warn(sentence, stacklevel=2)
     if setup.deepspeed is not None:
@@ -246,6 +234,8 @@ def compare(
     }
     if chat.answer_tokens:  # runs that lack this setting counted these tokens as stray, so their stops do not compare
         settings["answer_tokens"] = chat.answer_tokens
+    if chat.data_tokens:  # runs that lack this setting counted these as stray wherever the reference had none
+        settings["data_tokens"] = list(chat.data_tokens)
     settings = json.loads(json.dumps(settings, default=repr))
     name = re.sub(r"[^\w.-]", "_", setup.model_name)
     folder = Path(output or f"nbkit-studies/{name}-{digest([settings, repr(base), arguments['learning_rate']])[:8]}")

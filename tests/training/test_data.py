@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import torch
 
-from nbkit import Setup
+from nbkit import Setup, SetupError
 from nbkit.training.data import BatchIterator
 
 SIZES = {"gradient_accumulation_steps": 1, "train_micro_batch_size_per_gpu": 1}
@@ -40,6 +40,25 @@ def test_a_list_that_is_refilled_is_other_data():
     take(places, data)
     data[:] = ["x", "y"]
     assert take(places, data) == "x"
+
+
+def test_a_file_is_dealt_out_like_its_rows(tmp_path):
+    (path := tmp_path / "rows.jsonl").write_bytes('[1, 2]\r\n\r\n{"text": "é"}\r\n"b"'.encode("utf-8-sig"))
+    places = []
+    assert [take(places, data) for data in (path, str(path), [[1, 2], {"text": "é"}, "b"])] == [
+        [1, 2],
+        {"text": "é"},
+        "b",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("", "no examples"), ('"a"\nb,c', "line 2 of rows.jsonl is not JSON"), ("5", "no example")]
+)
+def test_a_bad_file_is_refused(tmp_path, text, message):
+    (path := tmp_path / "rows.jsonl").write_text(text)
+    with pytest.raises(SetupError, match=message):
+        take([], path)
 
 
 def test_a_step_that_failed_uses_no_examples():
