@@ -60,7 +60,8 @@ class ChatTrainer(trl.SFTTrainer):
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         # transformers 4 keeps an empty group. DeepSpeed drops it later, and torch's scheduler then fails on the count.
         optimizer = super().create_optimizer(*args, **kwargs)
-        optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
+        if isinstance(optimizer, torch.optim.Optimizer):  # else it stands in for the one in DeepSpeed's config
+            optimizer.param_groups[:] = [group for group in optimizer.param_groups if group["params"]]
         return optimizer
 
     def compute_loss(self, *args: Any, **kwargs: Any) -> Any:

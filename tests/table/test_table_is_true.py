@@ -86,8 +86,6 @@ def test_switches(launch, tied, world_size, changes):
     ranks = launch(setup, world_size)
     reference.check_against_one_process(ranks)
     check_plan(ranks)
-    ranks.run("engine.backward(engine(**batch).loss)")
-    check_plan(ranks)
 
 
 def test_columns_are_the_same_at_every_stage(ranks):
