@@ -72,7 +72,7 @@ def observed_step(examples: list[list[list]] | None, source: str | None, tp: int
 
 def _logits(output: Any) -> torch.Tensor | None:
     logits = getattr(output, "logits", None)
-    return logits.detach()[:1, :64].float() if torch.is_tensor(logits) and logits.ndim > 1 else None
+    return logits.detach()[:1, :64].float() if isinstance(logits, torch.Tensor) and logits.ndim > 1 else None
 
 
 def _optimizer(parameters: list, settings: dict) -> torch.optim.Optimizer:

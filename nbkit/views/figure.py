@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Mapping
+from typing import TypeAlias
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -10,7 +11,7 @@ from matplotlib.figure import Figure
 from ..errors import SetupError
 from .style import KINDS
 
-Tables = pd.DataFrame | Mapping[str, pd.DataFrame]  # one table, or those of the models on the same ranks by name
+Tables: TypeAlias = pd.DataFrame | Mapping[str, pd.DataFrame]  # one table, or several models' tables by name
 
 
 class Picture(Figure):
@@ -75,8 +76,8 @@ def panels(*tables: Tables) -> list[tuple[str, pd.DataFrame]]:
     A dict holds the tables of several models. Each one's name goes in front of its caption.
     """
     frames = []
-    for given in tables or [{}]:
-        named = given if isinstance(given, Mapping) and given else {"": given}
+    for given in tables or [pd.DataFrame()]:
+        named: Mapping[str, pd.DataFrame] = given if isinstance(given, Mapping) and given else {"": given}
         for name, table in named.items():
             require(table, ["parameter", "global_rank", "setup", *KINDS], "ranks.partitions()")
             frames.append(table.assign(setup=f"{name}, " + table.setup.astype(str)) if name else table)
