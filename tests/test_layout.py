@@ -1,6 +1,7 @@
 """Hold the package to the layout that docs/architecture.md describes. No test here needs ranks."""
 
 import ast
+import functools
 import graphlib
 import importlib.util
 import re
@@ -96,6 +97,7 @@ def test_each_stand_in_names_the_module_that_mypy_sees():
     assert checked
 
 
+@functools.cache
 def needs_a_heavy_library(module):
     for found in imports(module):
         if found.when == "import" and found.module.partition(".")[0] in HEAVY:
