@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from packaging.version import Version
 
 from .config.lora import ADAPTER_FILES
-from .config.setup import Setup
+from .config.setup import OFFLOAD_KEYS, Setup, offload_device
 from .engines.deepspeed import memory, releases
 from .engines.deepspeed.config import Resolved
 from .errors import RankError, SetupError, TooLargeError, format_bytes
@@ -112,8 +112,10 @@ def _with_setup(spec: LaunchSpec, setup: Setup, helper: Helper, replaced: Sequen
         config_key = (*where, pickle.dumps(resolved.config))
         if config_key not in _ignored_keys:
             _ignored_keys[config_key] = helper().call(config_check.check_config, resolved.config)[0]
-        if ignored := _ignored_keys[config_key]:
-            warnings.warn(f"DeepSpeed ignores these keys of the config: {', '.join(ignored)}", stacklevel=4)
+        if any(offload_device(resolved.config["zero_optimization"], what) == "nvme" for what in OFFLOAD_KEYS):
+            helper().call(config_check.check_nvme_paths, resolved.config)
+        for sentence in _ignored_keys[config_key]:
+            warnings.warn(sentence, stacklevel=4)
     if isinstance(setup.source, str) and (*where, model_key) not in _fetched:
         helper().call(download.fetch_weights, setup)
         _fetched.add((*where, model_key))

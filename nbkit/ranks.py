@@ -52,6 +52,15 @@ else:
     tracing = RankModule("nbkit.engines.deepspeed.trace")
 
 FINISH_STEP_SECONDS = 5.0  # how long an interrupt of `train` waits for the step under way
+NO_ENGINE = (
+    "{script} has finished without building a DeepSpeed engine, so ZeRO never ran. Give a Trainer its config, as in "
+    '"--deepspeed", "ds_config.json". If you start the job with `accelerate launch`, pass its YAML as config_file=.'
+)
+NO_GPU = (
+    "These ranks are on the CPU, and the script asks for a GPU. nbkit moves a Trainer or an Accelerator to the CPU, "
+    'but not `.cuda()`, `torch.cuda.set_device` or FlashAttention. Use `engine.device` and "sdpa" attention, or GPUs.'
+)
+_NEEDS_A_GPU = r"not compiled with CUDA|_cuda_setDevice|No CUDA GPUs|no NVIDIA driver|FlashAttention"
 
 
 def launch(
@@ -245,19 +254,35 @@ class Ranks:
             raise SetupError(f"on={chosen} must name different ranks out of {one_of(range(self.world_size))}.")
         return chosen
 
-    def run_script(self, path: str | os.PathLike, *argv: object) -> None:
+    def run_script(self, path: str | os.PathLike, *argv: object, config_file: str | os.PathLike | None = None) -> None:
         """Run an unmodified training script as `__main__`, with the environment that `torchrun` would give it.
 
-        Afterwards, and after a failure, its last engine is `engine` and its globals are the ranks' variables; so are
-        the Trainers and modules in a function that failed. Call `restart()` before you run it again.
+        `config_file` is accelerate's YAML, as in `accelerate launch --config_file`. On CPU ranks, a Trainer or an
+        Accelerator that was written for GPUs uses the CPU. Afterwards, and after a failure, the script's last engine
+        is `engine` and its globals are the ranks' variables; so are the Trainers and modules in its `main()`.
+        Warns if the script built no DeepSpeed engine. Call `restart()` before you run it again.
 
         >>> nbkit.launch().run_script("train.py", "--deepspeed", "zero3.json")
         """
-        path = str(validated("path", path, Path))
-        if self._spec.placement.machines.is_local:  # a cluster's hosts have their own folders
-            path = os.path.abspath(os.path.expanduser(path))
+        path = self._path_on_ranks("path", path)
+        if config_file is not None:
+            config_file = self._path_on_ranks("config_file", config_file)
         with self._live() as world:
-            world.call(script.run, path, [str(argument) for argument in argv])
+            try:
+                engines = world.call(script.run, path, [str(argument) for argument in argv], config_file)
+            except RankError as error:
+                if self.device == "cpu" and any(re.search(_NEEDS_A_GPU, reason) for reason in error.reasons):
+                    error.add(NO_GPU)
+                raise
+        if not any(engines):
+            warnings.warn(NO_ENGINE.format(script=os.path.basename(path)), stacklevel=2)
+
+    def _path_on_ranks(self, argument: str, path: str | os.PathLike) -> str:
+        """Validate a path, and make it absolute for local ranks. A cluster's hosts have their own folders."""
+        path = str(validated(argument, path, Path))
+        if self._spec.placement.machines.is_local:
+            return os.path.abspath(os.path.expanduser(path))
+        return path
 
     def partitions(self, of: str = "engine") -> pd.DataFrame:
         """Return the partition table, one row per (parameter, rank), of the engine, Trainer or module named `of`.
@@ -342,19 +367,28 @@ class Ranks:
             self._require_stage_3(of)
         return events
 
-    def verify(self, steps: int = 2, data: Any = None, *, adjusted: bool = True) -> pd.DataFrame:
+    def verify(
+        self,
+        steps: int = 2,
+        data: Any = None,
+        *,
+        adjusted: bool = True,
+        answer_only: bool | None = None,
+        collate: Callable | None = None,
+    ) -> pd.DataFrame:
         """Check that this setup computes what one unpartitioned process does. Returns a row per parameter, with `ok`.
 
         It compares losses, logits, gradients and updated weights, on fresh ranks: yours, and whatever you did to
-        them, play no part. `data` is as for `train`. `adjusted=False` leaves out nbkit's repairs, to show what
-        DeepSpeed alone makes of the setup.
+        them, play no part. `data`, `answer_only` and `collate` are as for `train`. `adjusted=False` leaves out nbkit's
+        repairs, to show what DeepSpeed alone makes of the setup.
 
         >>> assert ranks.verify().ok.all()
         """
         from .verify.comparison import verify
 
         steps = validated("steps", steps, Count)
-        return verify(self._spec, self._batches("verify", data, []), steps, adjusted, self._gpu_memory())
+        batches = self._batches("verify", data, [], answer_only, collate)
+        return verify(self._spec, batches, steps, adjusted, self._gpu_memory())
 
     def gather(self, parameter: str, what: str = "weight", of: str = "engine") -> Any:
         """Return one parameter, whole across ZeRO and TP, as a CPU tensor. A tied parameter goes by any of its names.
@@ -386,11 +420,15 @@ class Ranks:
             world.call(gradient_hooks.keep, bool(on))
         return self
 
-    def train(self, steps: int = 1, data: Any = None) -> pd.DataFrame:
+    def train(
+        self, steps: int = 1, data: Any = None, *, answer_only: bool | None = None, collate: Callable | None = None
+    ) -> pd.DataFrame:
         """Take optimizer steps. Returns `step`, `loss` (the data-parallel mean), `grad_norm` and `seconds`.
 
-        Without `data`, each rank repeats its own `batch`. `data` is a list or `Dataset` of examples, dealt out in
-        order and cycled: texts, lists of token ids, or dicts of `text`, `messages` or the forward's arguments.
+        Without `data`, each rank repeats its own `batch`. `data` is a list, a `Dataset` or a JSON Lines file, dealt
+        out in order and cycled: texts, lists of token ids, or dicts of `text`, `messages`, `prompt` and `completion`
+        or the forward's arguments. `answer_only=True` puts the loss on the assistant's tokens alone; left out, only a
+        `prompt` has no loss. `collate` is your own function from a list of examples to the forward's arguments.
         `grad_norm` is before clipping, and NaN where fp16 overflowed and the step was skipped. An interrupt lets the
         step under way finish, for up to 5 s. After a step that was cut short, `train` asks for `restart()`.
 
@@ -398,7 +436,7 @@ class Ranks:
         """
         steps = validated("steps", steps, Index)
         rows: list[tuple] = []
-        batches = self._batches("train", data, self._places)
+        batches = self._batches("train", data, self._places, answer_only, collate)
         spent = 0.0
         with self._live() as world, StatusLine() as bar:
             for done in range(steps):
@@ -411,10 +449,12 @@ class Ranks:
                 spent += max(seconds)
         return pd.DataFrame(rows, columns=["step", "loss", "grad_norm", "seconds"])
 
-    def _batches(self, caller: str, data: Any, places: list[Place]) -> BatchIterator:
+    def _batches(
+        self, caller: str, data: Any, places: list[Place], answer_only: bool | None, collate: Callable | None
+    ) -> BatchIterator:
         if not self.setup:
             raise SetupError(f"{caller} needs a setup; these ranks are bare. Launch with one, or switch(model=...).")
-        return BatchIterator(data, self.setup, self.config, self.world_size, places)
+        return BatchIterator(data, self.setup, self.config, self.world_size, places, answer_only, collate)
 
     def switch(self, **changes: Any) -> Self:
         """Start fresh processes for a changed setup. Takes `Setup`'s arguments, `world_size` and `pins`.

@@ -1,5 +1,6 @@
-"""Settle a study's chat template and tokens, and check its data and settings, before anything trains."""
+"""Choose a study's chat template and tokens, and check its data and settings, before anything trains."""
 
+import copy
 import dataclasses
 import hashlib
 import itertools
@@ -10,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-from transformers import AutoTokenizer
 from transformers.utils.hub import cached_file
 
 from ..config.setup import Setup
@@ -18,6 +18,7 @@ from ..errors import SetupError, suggest
 from ..models.analyze import skeleton
 from ..models.download import weight_files
 from ..models.tiny_models import CHATML
+from ..models.tokenizer import load_tokenizer
 from .data import ROW_KEYS, Chat
 from .max_probability import special_tokens
 from .records import ChatFormat
@@ -65,9 +66,23 @@ def _add_tokens(tokenizer: Any, tokens: Any) -> None:
     tokenizer.add_tokens(list(tokens), special_tokens=True)
 
 
-def tokenizer_for(source: str, chat: ChatFormat, end_token: str) -> Any:
+def _own_tokenizer(setup: Setup) -> Any:
+    """Return a copy of the Setup's tokenizer, with its `add_tokens`, that the study may change."""
+    tokenizer = load_tokenizer(setup, download=True)
+    if tokenizer is None:
+        raise SetupError(f"{setup.model_name} has no tokenizer, and a study needs one. Save it in the model's folder.")
+    return copy.deepcopy(tokenizer)
+
+
+def _markers(tokenizer: Any) -> dict[int, str]:
+    """Return the added tokens that mark a part of a text, by id. Qwen's <think> is one, though it is not special."""
+    added = tokenizer.added_tokens_decoder.items()
+    return {index: token.content for index, token in added if token.special or re.fullmatch("<.+>", token.content)}
+
+
+def tokenizer_for(setup: Setup, chat: ChatFormat, end_token: str) -> Any:
     """Return the model's tokenizer, with the study's tokens and a template whose turns end in `end_token`."""
-    tokenizer = AutoTokenizer.from_pretrained(source)
+    tokenizer = _own_tokenizer(setup)
     _add_tokens(tokenizer, chat.added)
     tokenizer.chat_template = chat.template.replace(chat.template_end, end_token)
     if tokenizer.eos_token in (None, chat.template_end):  # a template may write `eos_token`
@@ -134,7 +149,7 @@ def _too_long(lengths: list[int], limit: int | None) -> list[str]:
         return []
     return [
         f"{sum(length > limit for length in lengths)} of {len(lengths)} training conversations are cut at {limit} "
-        f'tokens, and lose their last end token. sft={{"max_length": {max(lengths)}}} keeps them whole.'
+        f"tokens, and lose their last end token. Setup(seq_len={max(lengths)}) keeps them whole."
     ]
 
 
@@ -142,7 +157,7 @@ def _module_name(model: Any, module: Any) -> str:
     return next(name for name, other in model.named_modules() if other is module).rpartition(".")[2]
 
 
-def settle(
+def resolve_chat_format(
     setup: Setup,
     template: str | None,
     end: str | None,
@@ -153,10 +168,9 @@ def settle(
 ) -> ChatFormat:
     """Choose the template and the end tokens where the user named none, and try the template on all the data."""
     chats = training + held_out
-    try:
-        tokenizer, notes = AutoTokenizer.from_pretrained(setup.source), []
-    except (OSError, ValueError) as error:
-        raise SetupError(f"{setup.model_name} has no tokenizer that loads: {str(error).splitlines()[0]}") from None
+    tokenizer, notes = _own_tokenizer(setup), []
+    own_tokens = setup.add_tokens or ()
+    pretrained = load_tokenizer(setup.replace(add_tokens=None), download=True).get_vocab()
     fingerprint, vocabulary = _fingerprint(setup.source, tokenizer), tokenizer.get_vocab()
     if not (template or tokenizer.chat_template):
         notes.append("The tokenizer has no chat template, so the study uses ChatML. `chat_template=` gives another.")
@@ -166,12 +180,16 @@ def settle(
     tokenizer.chat_template = template or CHATML
     probe = render(tokenizer, dataclasses.replace(_PROBE, variables=chats[0].variables))
     wanted = dict.fromkeys([*re.findall(r"<\|[\w-]+\|>", probe), *filter(None, [end])])
-    if added := tuple(token for token in wanted if token not in vocabulary):
-        notes.append(f"The tokenizer lacks {', '.join(added)}; each gets a row that starts as the mean of the others.")
-        _add_tokens(tokenizer, added)
+    added = tuple(token for token in wanted if token not in vocabulary)
+    _add_tokens(tokenizer, added)
+    new_tokens = (*(token for token in dict.fromkeys(own_tokens) if token not in pretrained), *added)
+    if new_tokens:
+        lacking = ", ".join(new_tokens)
+        notes.append(f"The tokenizer lacks {lacking}; each gets a row that starts as the mean of the others.")
 
     after_reply = probe.rpartition("Reply")[2]
     special = special_tokens(tokenizer)
+    own = {tokenizer.convert_tokens_to_ids(token): token for token in own_tokens}
     closers = [special[i] for i in tokenizer.encode(after_reply, add_special_tokens=False) if i in special]
     template_end = end if end and end in after_reply else next(iter(closers), None)
     if "Reply" not in probe or template_end is None:
@@ -191,17 +209,22 @@ def settle(
     special.pop(tokenizer.unk_token_id, None)
     in_chat = special.keys() & tokenizer.encode(probe.replace(template_end, end), add_special_tokens=False)
     in_chat.add(tokenizer.convert_tokens_to_ids(end))
-    in_data = (in_training & special.keys()) - in_chat - {tokenizer.convert_tokens_to_ids(template_end)}
+    markers = _markers(tokenizer) | own
+    not_the_datas = {*in_chat, tokenizer.convert_tokens_to_ids(template_end), tokenizer.unk_token_id}
+    in_data = ((in_training & markers.keys()) | own.keys()) - not_the_datas
     model = skeleton(setup)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if head is None or model.config.is_encoder_decoder or not model.can_generate():
+        raise SetupError(f"A study needs a causal LM, and {setup.model_name} is a {type(model).__name__}.")
     return ChatFormat(
         template=tokenizer.chat_template,
         end_token=end,
         template_end=template_end,
         known_end_token=known or (tokenizer.eos_token if tokenizer.eos_token != end else None),
         added=added,
+        new_tokens=new_tokens,
         token_ids=tuple(sorted(in_chat)),
-        data_tokens={special[i]: i for i in sorted(in_data)},
+        data_tokens={markers[i]: i for i in sorted(in_data)},
         answer_tokens=tuple(special[i] for i in sorted(in_answers & special.keys())),
         embedding=_module_name(model, embedding),
         head=_module_name(model, head),

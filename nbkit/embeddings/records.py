@@ -15,9 +15,10 @@ class ChatFormat:
     end_token: str
     template_end: str  # what the template itself closes a turn with
     known_end_token: str | None
-    added: tuple[str, ...]  # tokens that the tokenizer lacks
+    added: tuple[str, ...]  # the template's tokens that the tokenizer lacks
+    new_tokens: tuple[str, ...]  # those, and the Setup's add_tokens that it lacks: each needs a row
     token_ids: tuple[int, ...]  # the special tokens that the template writes around any conversation
-    data_tokens: dict[str, int]  # the other special tokens in the training data, such as <think>
+    data_tokens: dict[str, int]  # the Setup's add_tokens, and other added tokens in the data, such as <think>
     answer_tokens: tuple[str, ...]  # the special tokens inside the held-out answers
     embedding: str  # module names, as PEFT wants them
     head: str

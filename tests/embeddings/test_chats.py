@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import nbkit
 from nbkit import Setup, SetupError, embeddings
-from nbkit.embeddings.chat_format import settle
+from nbkit.embeddings.chat_format import resolve_chat_format, tokenizer_for
 from nbkit.embeddings.data import read_chats, split
 from nbkit.embeddings.evaluate import HeldOut
 from nbkit.embeddings.finetune import ChatTrainer
@@ -134,7 +134,7 @@ def test_the_model_gets_what_trl_gives_it(model, tmp_path, sft):
 
 def left_out(template, rows, max_length=None):
     chats = read_chats(rows)
-    return settle(Setup("tiny-llama"), template, None, None, chats, chats[:1], max_length).left_out
+    return resolve_chat_format(Setup("tiny-llama"), template, None, None, chats, chats[:1], max_length).left_out
 
 
 def test_what_does_not_reach_the_model_is_named():
@@ -157,6 +157,34 @@ def test_generation_starts_from_the_whole_prompt(model):
     tokenizer = AutoTokenizer.from_pretrained(model)
     prompts = HeldOut(read_chats(ROWS), tokenizer, "<|im_end|>", (1, 2), "cpu").prompts
     assert tokenizer.batch_decode(prompts) == ["".join(text.rpartition("assistant:")[:2]) for text in TEXTS]
+
+
+def test_the_datas_own_tokens_are_found_and_are_not_stray(model, tmp_path):
+    shutil.copytree(model, tmp_path, dirs_exist_ok=True)
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer.add_tokens(["<call>", "<unused>"], special_tokens=True)
+    tokenizer.add_tokens(["<think>"])
+    tokenizer.save_pretrained(tmp_path)
+    setup = Setup(tmp_path, add_tokens=["MINE", "<think>"])
+    chats = read_chats([PLAIN, {"messages": [asking("?"), YES | {"content": "<think>a<call>"}]}])
+    chat = resolve_chat_format(setup, None, None, None, chats, chats[:1], None)
+    assert list(chat.data_tokens) == ["<call>", "<think>", "MINE"] and chat.new_tokens == ("MINE",)
+    tokenizer = tokenizer_for(setup, chat, chat.end_token)
+    held_out = HeldOut(chats, tokenizer, chat.end_token, chat.token_ids, "cpu", chat.data_tokens.values())
+    for text, clean in [("MINE<call>Yes.<|im_end|>", True), ("<unused>Yes.<|im_end|>", False)]:
+        ids = tokenizer.encode(text, add_special_tokens=False)
+        assert held_out.judge(chats[0], ids, set(tokenizer.added_tokens_decoder))["clean"] == clean
+
+
+@pytest.mark.long
+def test_a_study_trains_the_setups_tokens(tmp_path):
+    chats = [{"messages": [asking(f"q{i}"), YES | {"content": "<think>a</think>b"}]} for i in range(8)]
+    setup = Setup("tiny-llama", stage=3, add_tokens=["<think>", "</think>"], seq_len=64)
+    short = {"held_out": 2, "steps": 2, "seeds": [0], "evaluations": 1, "max_new_tokens": 2, "output": tmp_path}
+    results = embeddings.compare(setup, chats, arms=["trainable_tokens"], **short)
+    assert results.runs.head_rows_changed[0] == 4 and results.settings["sft.max_length"] == 64
+    (adapter,) = tmp_path.glob("*/adapter")
+    assert AutoTokenizer.from_pretrained(adapter).tokenize("<think></think>") == ["<think>", "</think>"]
 
 
 @pytest.mark.slow

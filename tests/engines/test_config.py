@@ -66,15 +66,61 @@ def test_overriding_the_users_config_is_listed():
     ]
 
 
+def test_quantized_weights_need_a_gpu():
+    with pytest.raises(SetupError, match="need CUDA kernels"):
+        resolve({"zero_optimization": {"zero_quantized_weights": True}})
+
+
+def test_settings_that_deepspeed_ignores_are_named_and_not_refused():
+    zero = {"stage": 2, "zero_quantized_weights": True, "zero_hpz_partition_size": 3, "sub_group_size": "auto"}
+    resolved = resolve({"zero_optimization": zero | {"offload_optimizer": {"device": "nvme"}}})
+    assert resolved.config["zero_optimization"] == {"stage": 2, "offload_optimizer": {"device": "cpu"}}
+    assert len(resolved.warnings) == 4
+    (unfilled,) = resolve({"zero_optimization": {"offload_param": {"device": "auto"}}}).warnings
+    assert "takes its default" in unfilled
+
+
+RECIPE = """model_name_or_path: ${MODEL}
+stage: sft
+started: 2024-01-31
+deepspeed: configs/zero.json
+per_device_train_batch_size: 3
+gradient_accumulation_steps: "4"
+learning_rate: 5e-4
+bf16: true
+"""
+
+
+def test_a_recipe_leads_to_its_config_and_fills_it_as_the_trainer_does(tmp_path):
+    config = auto("train_micro_batch_size_per_gpu", "gradient_accumulation_steps") | adam(lr="auto", torch_adam=True)
+    config |= {"bf16": auto("enabled"), "zero_optimization": {"stage": 1}}
+    (tmp_path / "configs").mkdir()
+    (tmp_path / "configs" / "zero.json").write_text(json.dumps(config))
+    (recipe := tmp_path / "configs" / "recipe.yaml").write_text(RECIPE)
+    given = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 4, "learning_rate": 5e-4, "bf16": True}
+    trainers = HfTrainerDeepSpeedConfig(copy.deepcopy(config))
+    unset_hf_deepspeed_config()
+    trainers.trainer_config_process(TrainingArguments(tmp_path, use_cpu=True, **given))
+    for source in (recipe, given | {"deepspeed": config}, {"training": given | {"deepspeed": config}}):
+        resolved = resolve(source)
+        assert dict(leaves(resolved.config)).items() >= dict(leaves(trainers.config)).items()
+        assert "from a training recipe" in resolved.adjustments[0] and not resolved.warnings
+    (differs,) = resolve(given | {"deepspeed": config | {"gradient_accumulation_steps": 2}}).warnings
+    assert "the recipe has gradient_accumulation_steps: 4" in differs
+
+
 @pytest.mark.parametrize(
-    ("zero", "message"),
+    ("text", "message"),
     [
-        ({"zero_quantized_weights": True}, "need CUDA kernels"),
+        (RECIPE, "configs/zero.json cannot be read: there is no such file"),
+        ("model_name_or_path: some/model\nbf16: true", "no `deepspeed:` line"),
+        ("deepspeed: recipe.yaml", "but it is a recipe"),
     ],
 )
-def test_refusals(zero, message):
+def test_a_recipe_without_a_config_is_refused(tmp_path, text, message):
+    (tmp_path / "recipe.yaml").write_text(text)
     with pytest.raises(SetupError, match=message):
-        resolve({"zero_optimization": zero})
+        resolve(tmp_path / "recipe.yaml")
 
 
 def adam(kind="AdamW", **params):
