@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import importlib.util
 import math
 import sys
 from typing import TYPE_CHECKING
@@ -10,8 +11,9 @@ from packaging.version import Version
 
 from .config.setup import Setup
 from .errors import SetupError, TooLargeError
+from .live_source import LiveSource
 from .models.presets import SHAPES
-from .ranks import LiveSource, Ranks
+from .ranks import Ranks
 from .views.snapshot import Snapshot
 from .views.source import TableSource
 
@@ -24,6 +26,7 @@ def explore(ranks_or_setup: Ranks | Setup | None = None, *, of: str = "engine") 
 
     Given a setup, or nothing, it launches ranks of its own (`.ranks`). Over an engine, Trainer or module that you
     built yourself, named by `of`, it is a read-only view. For a model too large to run here, it shows a `plan`.
+    It follows changes that cells make to the ranks. Click a row for that parameter's slices and values.
     Where the controls cannot work, as in Colab, it shows the table and its picture without them.
 
     >>> nbkit.explore(ranks)
@@ -63,4 +66,6 @@ def _why_no_widgets() -> str:
         version = None
     if version is None or Version(version).major < 8:
         return f"They need ipywidgets 8, and this kernel has {version or 'none'}: `pip install 'ipywidgets>=8'`."
+    if not all(importlib.util.find_spec(name) for name in ("itables", "anywidget")):
+        return "They need itables and anywidget: `pip install itables anywidget`, then reload the page."
     return ""

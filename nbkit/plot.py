@@ -4,6 +4,7 @@ from .embeddings.plot import embeddings
 from .verify.plot import verify
 from .views.memory import memory
 from .views.partitions import partitions
+from .views.stats import stats
 from .views.trace import trace
 
-__all__ = ["embeddings", "memory", "partitions", "trace", "verify"]
+__all__ = ["embeddings", "memory", "partitions", "stats", "trace", "verify"]

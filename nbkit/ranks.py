@@ -6,9 +6,8 @@ import itertools
 import math
 import os
 import re
-import sys
 import threading
-import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -19,7 +18,7 @@ from tqdm import tqdm
 from . import magic
 from .config.setup import Setup
 from .config.validate import Amount, Count, Index, validated
-from .errors import RankError, SetupError, name_ranks, one_of, suggest
+from .errors import RankError, SetupError, one_of, suggest
 from .preflight import preflight
 from .runtime import interrupts
 from .runtime.messages import GpuMemory
@@ -28,28 +27,28 @@ from .runtime.placement import SHARED_GPUS, Placement, choose
 from .runtime.remote import RankModule
 from .runtime.world import World
 from .start import LaunchSpec, start
-from .table.columns import RankTable, label
-from .table.frame import EVENT_COLUMNS, assemble, to_table
+from .table.columns import label
+from .table.frame import assemble, to_table
+from .table.reader import Reader
 from .training.data import BatchIterator, Place
+from .training.stop import raise_if_stopped
 from .views import summary
-from .views.source import Switches
 
 if TYPE_CHECKING:
     from .cluster.spec import SSH, Slurm
     from .engines.deepspeed import gradient_hooks
-    from .engines.deepspeed import trace as tracing
     from .runtime.rank import gpu_memory, server
     from .table import on_rank as tables
-    from .training import script
+    from .training import nonfinite, script
     from .training import step as stepping
 else:
     gpu_memory = RankModule("nbkit.runtime.rank.gpu_memory")
     gradient_hooks = RankModule("nbkit.engines.deepspeed.gradient_hooks")
+    nonfinite = RankModule("nbkit.training.nonfinite")
     script = RankModule("nbkit.training.script")
     server = RankModule("nbkit.runtime.rank.server")
     stepping = RankModule("nbkit.training.step")
     tables = RankModule("nbkit.table.on_rank")
-    tracing = RankModule("nbkit.engines.deepspeed.trace")
 
 FINISH_STEP_SECONDS = 5.0  # how long an interrupt of `train` waits for the step under way
 
@@ -103,6 +102,7 @@ class Ranks:
         self._lock = threading.RLock()  # the explorer calls from its own thread
         self._cells = itertools.count(1)
         self._was_restarted = False
+        self._followers: weakref.WeakSet[Callable[[], None]] = weakref.WeakSet()  # explorers
         self._start(spec, shared_gpus_before=False)
 
     @property
@@ -185,6 +185,23 @@ class Ranks:
                 self._explain(error)
                 raise
 
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[World]:
+        """Give the running ranks to work that may change them."""
+        with self._live() as world:
+            self._announce_change()
+            yield world
+
+    def _announce_change(self) -> None:
+        """Tell the explorers that their view is out of date. The caller holds the lock, so they read afterwards."""
+        for follower in list(self._followers):
+            follower()
+
+    @contextlib.contextmanager
+    def _reading(self, of: str) -> Iterator[Reader]:
+        with self._lock:
+            yield Reader(self._world, self._live, validated("of", of, str))
+
     def _explain(self, error: RankError) -> None:
         from .pitfalls import explain
 
@@ -225,12 +242,12 @@ class Ranks:
         if not callable(code_or_function) and (args or not isinstance(code_or_function, str)):
             raise SetupError("run takes a string of code, or a function and its arguments.")
         on, timeout = self._chosen_ranks(on), validated("timeout", timeout, Amount | None)
-        with self._live() as world:
+        with self._changing() as world:
             return world.call(server.execute, self._cell_name(), code_or_function, args, on=on, timeout=timeout)
 
     def _run_cell(self, code: str, pushed: dict[str, Any], pulled: list[str], on: list[str] | None) -> list[Any]:
         chosen = self._chosen_ranks(on)
-        with self._live() as world:
+        with self._changing() as world:
             return world.call(server.execute_cell, self._cell_name(), code, pushed, pulled, on=chosen)
 
     def _cell_name(self) -> str:
@@ -256,7 +273,7 @@ class Ranks:
         path = str(validated("path", path, Path))
         if self._spec.placement.machines.is_local:  # a cluster's hosts have their own folders
             path = os.path.abspath(os.path.expanduser(path))
-        with self._live() as world:
+        with self._changing() as world:
             world.call(script.run, path, [str(argument) for argument in argv])
 
     def partitions(self, of: str = "engine") -> pd.DataFrame:
@@ -266,41 +283,29 @@ class Ranks:
 
         >>> ranks.partitions().groupby("global_rank").param_bytes.sum()
         """
-        table, _ = self._read(validated("of", of, str))
+        table, _ = self._read(of)
         return table
 
     def _read(self, of: str) -> tuple[pd.DataFrame, bool]:
         """Return the table of `of`, and whether nbkit built `of` from the setup."""
-        with self._lock:
-            answers = self._last_answers(of)
-            if not answers:
-                with self._live() as world:
-                    answers = world.call(tables.table, of, limit=math.inf)
+        with self._reading(of) as reader:
+            answers = reader.tables()
         rows = [answer.rows for answer in answers]
         if self.setup and answers[0].own:
             return to_table(rows, label(self.setup.label, self.world_size)), True
         caption = next((of_rank[0]["setup"] for of_rank in rows if of_rank), "")
         return to_table(rows, label(caption, self.world_size)), False
 
-    def _last_answers(self, of: str) -> list[RankTable]:
-        """Return what the ranks said of `of` just before a failure stopped them; nothing while they run."""
-        answers = [by_name[of] for by_name in self._world.last_answers if by_name and of in by_name]
-        answered = {answer.rows[0]["global_rank"] for answer in answers if answer.rows}
-        lost = set(range(self.world_size)) - answered
-        if answers and lost:
-            warnings.warn(f"The table lacks {name_ranks(lost)}, which could no longer answer.", stacklevel=4)
-        return answers
+    def stats(self, what: str = "weight", of: str = "engine") -> pd.DataFrame:
+        """Return a row per parameter, with `norm`, `average`, `deviation`, `abs_max`, `zeros` and `nonfinite`.
 
-    def _events(self, of: str) -> list[list[tuple]]:
-        if answers := self._last_answers(of):
-            return [answer.events for answer in answers]
-        with self._live() as world:
-            return world.call(tables.events, of, limit=math.inf)
+        `what` is as for `gather`. The figures are over the finite elements, and missing for a parameter that has no
+        such tensor. Each rank measures its own shards, with no collective, so this also works after a failure.
 
-    def _require_stage_3(self, of: str) -> None:
-        with self._live() as world:
-            if not any(world.call(tables.has_stage_3, of)):
-                raise SetupError(f"Stage 3 manages no parameter of {of}, so there is nothing to trace. Use stage=3.")
+        >>> ranks.stats().nlargest(3, "abs_max")
+        """
+        with self._reading(of) as reader:
+            return reader.stats(validated("what", what, str))
 
     def trace(self, code: str | Callable | None = None, of: str = "engine") -> pd.DataFrame:
         """Return every fetch, prefetch and release of `of`'s stage-3 parameters, in one `train` step or in `code`.
@@ -310,37 +315,13 @@ class Ranks:
 
         >>> nbkit.plot.trace(ranks.trace())
         """
-        of, failure = validated("of", of, str), None
-        with self._lock:
-            if code is None:
-                self._require_stage_3(of)
-                if not self.setup:
-                    raise SetupError('These ranks are bare, so pass the code of a step: trace("trainer.train()").')
-            with self._live() as world:
-                world.call(tables.start_trace, of)
-            try:
-                try:
-                    if code is None:
-                        self.train(1)
-                    else:
-                        self.run(code)
-                except RankError as error:
-                    failure = error
-                by_rank = self._events(of)
-            except (RankError, SetupError) as error:
-                raise failure or error from None
-            finally:
-                if world.running:
-                    world.call(tracing.stop)
-        events = pd.DataFrame([event for of_rank in by_rank for event in of_rank], columns=EVENT_COLUMNS)
-        if failure:
-            if (events.phase == "before").all():
-                raise failure
-            events.attrs["error"] = str(failure)
-            print(f"The trace ends where {name_ranks(failure.ranks)} failed: {failure.reasons[0]}", file=sys.stderr)
-        elif events.empty:
-            self._require_stage_3(of)
-        return events
+        with self._reading(of) as reader:
+            if code is not None:
+                return reader.trace(lambda: self.run(code))
+            reader.require_stage_3()
+            if not self.setup:
+                raise SetupError('These ranks are bare, so pass the code of a step: trace("trainer.train()").')
+            return reader.trace(self.train)
 
     def verify(self, steps: int = 2, data: Any = None, *, adjusted: bool = True) -> pd.DataFrame:
         """Check that this setup computes what one unpartitioned process does. Returns a row per parameter, with `ok`.
@@ -360,7 +341,8 @@ class Ranks:
         """Return one parameter, whole across ZeRO and TP, as a CPU tensor. A tied parameter goes by any of its names.
 
         `what` may also be `"grad"` (between `backward` and `step`; before clipping), `"last_grad"` (see
-        `keep_gradients`), `"fp32"` (the master copy) or an optimizer state such as `"exp_avg"`.
+        `keep_gradients`), `"change"` (see `keep_weights`), `"fp32"` (the master copy) or an optimizer state such as
+        `"exp_avg"`.
 
         >>> ranks.gather("lm_head.weight").shape
         """
@@ -382,11 +364,23 @@ class Ranks:
         >>> ranks.keep_gradients().run_script("train.py", "--deepspeed", "zero3.json")
         >>> ranks.gather("lm_head.weight", "last_grad")
         """
-        with self._live() as world:
+        with self._changing() as world:
             world.call(gradient_hooks.keep, bool(on))
         return self
 
-    def train(self, steps: int = 1, data: Any = None) -> pd.DataFrame:
+    def keep_weights(self, on: bool = True) -> Self:
+        """Copy each rank's shards to its host now, so that `stats` and `gather` can give the `"change"` since then.
+
+        It covers every engine, Trainer and module that the ranks have a name for. `on=False` frees the copies.
+
+        >>> ranks.keep_weights().train(steps=2)
+        >>> ranks.stats("change")
+        """
+        with self._changing() as world:
+            world.call(tables.keep_weights, bool(on))
+        return self
+
+    def train(self, steps: int = 1, data: Any = None, *, stop_on_nonfinite: bool = False) -> pd.DataFrame:
         """Take optimizer steps. Returns `step`, `loss` (the data-parallel mean), `grad_norm` and `seconds`.
 
         Without `data`, each rank repeats its own `batch`. `data` is a list or `Dataset` of examples, dealt out in
@@ -394,17 +388,23 @@ class Ranks:
         `grad_norm` is before clipping, and NaN where fp16 overflowed and the step was skipped. An interrupt lets the
         step under way finish, for up to 5 s. After a step that was cut short, `train` asks for `restart()`.
 
+        With `stop_on_nonfinite`, the first non-finite loss or gradient raises `RankError` before the optimizer's
+        step. It names the step, rank, examples and module, and the ranks keep that state for `stats`.
+
         >>> ranks.train(steps=3, data=["Some text to learn.", "And some more."])
         """
         steps = validated("steps", steps, Index)
         rows: list[tuple] = []
         batches = self._batches("train", data, self._places)
         spent = 0.0
-        with self._live() as world, StatusLine() as bar:
+        take_step = nonfinite.step if stop_on_nonfinite else stepping.step
+        with self._changing() as world, StatusLine() as bar:
             for done in range(steps):
                 bar.show(tqdm.format_meter(done, steps, spent, unit="step", ncols=80))
                 with interrupts.delayed(FINISH_STEP_SECONDS):
-                    losses, norms, seconds, notes = zip(*world.call(stepping.step, *batches.next_step()), strict=True)
+                    answers = world.call(take_step, *batches.next_step())
+                    raise_if_stopped(answers, self._steps + 1, batches.indices)
+                    losses, norms, seconds, notes = zip(*answers, strict=True)
                     self._steps += 1
                     batches.step_taken(notes[0])
                 rows.append((self._steps, sum(losses) / len(losses), norms[0], max(seconds)))
@@ -432,6 +432,7 @@ class Ranks:
                 setup = (setup or Setup(changes["model"])).replace(**changes)
             before = self._spec
             spec = preflight(setup, before.placement.resized(size), pins, replaced=[self._world])
+            self._announce_change()
             self._world.stop(wait=self.device == "cuda")
             try:
                 self._start(spec, before.placement.shares_gpus)
@@ -455,6 +456,7 @@ class Ranks:
         >>> ranks.close()
         """
         with self._lock:
+            self._announce_change()
             self._closed = True
             magic.set_open(self, False)
             self._world.stop()
@@ -473,6 +475,12 @@ class Ranks:
         with self._live() as world:
             return world.call(gpu_memory.read)
 
+    def _state(self) -> str:
+        """Say why the ranks do not run; nothing if they do."""
+        if self._world.running:
+            return ""
+        return "closed" if self._closed else "stopped: call restart()"
+
     def _summary(self, live: bool) -> summary.Summary:
         table, gpus = None, []
         if live and self._lock.acquire(timeout=1):  # the summary of busy ranks leaves their memory out
@@ -482,13 +490,10 @@ class Ranks:
                     table = self.partitions()
             finally:
                 self._lock.release()
-        state = ""
-        if not self._world.running:
-            state = "closed" if self._closed else "stopped: call restart()"
         placement = self._spec.placement
         return summary.Summary(
             setup=self.setup.label if self.setup else "bare",
-            state=state,
+            state=self._state(),
             devices=[placement.describe(rank) for rank in range(placement.size)],
             backend=placement.backend + (f" ({placement.why})" if placement.why else ""),
             versions=self.versions,
@@ -503,61 +508,3 @@ class Ranks:
 
     def _repr_html_(self) -> str:
         return self._summary(live=True).html()
-
-
-class LiveSource:
-    """Offer the object named `of` on live ranks to the explorer, as a `TableSource`."""
-
-    def __init__(self, ranks: Ranks, of: str) -> None:
-        self.handle, self._of = ranks, of
-        self._own = False
-
-    @classmethod
-    def launch(cls, setup: Setup, world_size: int, of: str) -> Self:
-        """Start ranks for the explorer alone. They do not take `%%ranks` from ranks that the user launched."""
-        return cls(_launch(setup, choose("auto", world_size), (), by_user=False), of)
-
-    def partitions(self) -> pd.DataFrame:
-        table, self._own = self.handle._read(self._of)
-        return table
-
-    def switches(self) -> Switches | None:
-        ranks, info = self.handle, self.handle._spec.model
-        if not (self._own and ranks.setup and info):
-            return None
-        return Switches(
-            setup=ranks.setup,
-            world_size=ranks.world_size,
-            world_sizes=list(range(1, 9)),
-            info=info,
-            can_step=True,
-            notes=[],
-            config=ranks.config,
-            adjustments=ranks.adjustments,
-            python=self._python(),
-        )
-
-    def apply(self, changes: dict[str, Any], step: bool) -> None:
-        ranks = self.handle
-        if changes or not ranks._world.running:
-            ranks.switch(**changes)
-        if step and not ranks._steps:
-            ranks.train(steps=1)
-
-    def _python(self) -> str:
-        """Return the code that launches ranks like these and reads their table."""
-        ranks = self.handle
-        names, arguments = ["Lora", "Setup", "launch"], ["setup", f"world_size={ranks.world_size}"]
-        if ranks.pins:
-            arguments.append(f"pins={list(ranks.pins)}")
-        if ranks.device == "sim":
-            arguments.append("device='sim'")
-        if cluster := ranks._spec.placement.machines.spec:
-            names.append(type(cluster).__name__)
-            arguments.append(f"cluster={cluster!r}")
-        lines = [f"from nbkit import {', '.join(names)}", "", f"setup = {ranks.setup!r}"]
-        lines.append(f"ranks = launch({', '.join(arguments)})")
-        if ranks._steps:
-            lines.append(f"ranks.train(steps={ranks._steps})")
-        lines.append("table = ranks.partitions()")
-        return "\n".join(lines)

@@ -55,7 +55,7 @@ def start(spec: LaunchSpec) -> Started:
     """Start the ranks, and build the setup's model and engine on them."""
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(spec.lease.release)
-        world = spec.placement.start(spec.pool(), last_request=tables.every_table)
+        world = spec.placement.start(spec.pool(), last_request=tables.last_answer)
         on_failure.callback(world.stop)
         world.lease = spec.lease
         pinned = [pin.partition("==")[0] for pin in spec.pins]

@@ -122,8 +122,34 @@ def assert_near(found, expected, tolerance, what):
     assert (found.float() - expected).norm() / expected.norm() < tolerance, what
 
 
+def figures_of(tensor):
+    """Return `stats`' figures of a whole tensor."""
+    values = tensor.detach().double().flatten()
+    finite = values[values.isfinite()]
+    sizes = [finite.norm(), finite.mean(), finite.std(correction=0), finite.abs().max()]
+    return [size.item() for size in sizes] + [(finite == 0).sum().item(), len(values) - len(finite)]
+
+
+def check_stats(ranks, what, tensors, tolerance):
+    """Assert that `stats` has the figures of these whole tensors, by name, and none for any other parameter."""
+    table = ranks.stats(what).set_index("parameter")
+    assert set(table.index[table.norm.notna()]) == set(tensors), what
+    for name, tensor in tensors.items():
+        norm, average, deviation, abs_max, zeros, nonfinite = figures_of(tensor)
+        row = table.loc[name]
+        assert (row.numel, row.nonfinite) == (tensor.numel(), nonfinite), (what, name)
+        if tolerance < 1e-9:
+            assert row.zeros == zeros, (what, name)
+        elif norm < 1e-3 * table.norm.max():
+            continue  # mostly rounding, as the gradient of a key's bias is
+        found = [row.norm / math.sqrt(row.numel), row.average, row.deviation, row.abs_max]
+        expected = [norm / math.sqrt(row.numel), average, deviation, abs_max]
+        torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance * expected[0], msg=f"{what} {name}")
+    return table
+
+
 def check_against_one_process(ranks, steps=3):
-    """Assert that the table, `gather` and some steps agree with the unpartitioned model. Ends after a backward."""
+    """Assert that the table, `gather`, `stats` and some steps agree with the unpartitioned model. Ends after a backward."""
     model = single_process(ranks)
     exact = ranks.setup.dtype == "fp32"
     tolerance = 2e-3 if exact else 0.2
@@ -134,6 +160,7 @@ def check_against_one_process(ranks, steps=3):
     table = ranks.partitions().drop_duplicates("parameter").set_index("parameter")
     assert table.trainable.to_dict() == {name: p.requires_grad for name, p in model.named_parameters()}
     check_bytes(ranks)
+    check_stats(ranks, "weight", dict(model.named_parameters()), 1e-12 if exact else 1e-2)
 
     losses, norms, optimizer = train(model, ranks, steps)
     taken = ranks.train(steps)
@@ -154,3 +181,6 @@ def check_against_one_process(ranks, steps=3):
     for name, weight in sample:
         assert_near(ranks.gather(name, "grad"), weight.grad, tolerance, name)
         assert_near(ranks.gather(name, "fp32"), weight.data, tolerance, name)
+    check_stats(ranks, "fp32", dict(trained), tolerance)
+    check_stats(ranks, "exp_avg", {name: optimizer.state[weight]["exp_avg"] for name, weight in trained}, tolerance)
+    check_stats(ranks, "grad", {name: weight.grad for name, weight in trained}, tolerance)

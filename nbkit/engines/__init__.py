@@ -36,6 +36,8 @@ class Shard:
     buffers: dict[str, list["Tensor"]]
     grad_scale: float = 1.0  # tensors["grad"] is the gradient times this loss scale
     interleaved: bool = False  # whether joining the TP slices along `tp_dim` gives another order than the original's
+    quantized: bool = False  # whether the stored elements are a quantizer's codes
+    identity: object = None  # the live parameter, by which `keep_weights` finds its copy again
     extra: dict[str, object] = field(default_factory=dict)  # "ds_id", "status", "persistent", "built_by_nbkit"
 
     @property

@@ -1,5 +1,7 @@
 """Compute the partition table of a run that is too large for this machine."""
 
+import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 import pandas as pd
@@ -7,9 +9,11 @@ import pandas as pd
 from ..config.setup import Setup
 from ..config.validate import Count, validated
 from ..errors import SetupError
+from ..models.presets import SHAPES
 from ..runtime.remote import RankModule
 from ..start import helper_rank
 from ..table.frame import from_columns
+from ..table.stats import Values
 from ..views.source import Switches
 from ..views.style import PLAN_NOTE
 
@@ -17,6 +21,8 @@ if TYPE_CHECKING:
     from . import on_rank
 else:
     on_rank = RankModule("nbkit.planner.on_rank")
+
+WORLD_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512)  # that the explorer offers
 
 
 def plan(setup: Setup, world_size: int) -> pd.DataFrame:
@@ -33,10 +39,14 @@ def plan(setup: Setup, world_size: int) -> pd.DataFrame:
 class Plan:
     """Hold a plan's table, as a `TableSource` for the explorer."""
 
+    of = "engine"
+
     def __init__(self, setup: Setup, world_size: int) -> None:
         if not isinstance(setup, Setup):
             raise SetupError(f"plan takes a Setup, not a {type(setup).__name__}: plan(nbkit.Setup(model, ...), 8).")
         self.setup, self.world_size = setup, world_size
+        self._models: dict[str, Any] = {name: name for name in SHAPES}
+        self._followers: weakref.WeakSet[Callable[[], None]] = weakref.WeakSet()
         self.switch()
 
     def switch(self, **changes: Any) -> Self:
@@ -49,10 +59,22 @@ class Plan:
         self.world_size = size
         self._table = from_columns(columns)
         self._table.attrs["note"] = PLAN_NOTE
+        self._models[setup.model_name] = setup.model
+        for follower in list(self._followers):
+            follower()
         return self
 
     def partitions(self, of: str = "engine") -> pd.DataFrame:
         return self._table
+
+    def values(self, parameter: str) -> dict[str, Values | str]:
+        return {}
+
+    def state(self) -> str:
+        return ""
+
+    def follow(self, on_change: Callable[[], None]) -> None:
+        self._followers.add(on_change)
 
     @property
     def handle(self) -> Self:
@@ -62,7 +84,8 @@ class Plan:
         return Switches(
             setup=self.setup,
             world_size=self.world_size,
-            world_sizes=[2**n for n in range(9)],
+            world_sizes=list(WORLD_SIZES),
+            models=dict(self._models),
             info=self.info,
             can_step=False,
             notes=[PLAN_NOTE],

@@ -1,1 +1,1 @@
-"""Turn shards into the partition table, and into whole tensors."""
+"""Turn shards into the partition table, into statistics, and into whole tensors."""

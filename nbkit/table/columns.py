@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, TypedDict, get_type_hints
 
+from .stats import Part
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -64,6 +66,7 @@ class RankTable:
     rows: list[Row]
     own: bool  # whether nbkit built it from the setup
     events: list[tuple] = field(default_factory=list)  # of a trace that was under way when a failure stopped the rank
+    parts: list[Part] = field(default_factory=list)  # for `stats`, also only from a rank that a failure stopped
 
 
 @dataclass

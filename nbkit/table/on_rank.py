@@ -1,7 +1,6 @@
 """Answer the kernel's questions about what lives in this rank's namespace."""
 
 import contextlib
-import dataclasses
 import functools
 from typing import Any
 
@@ -10,14 +9,9 @@ from ..engines.deepspeed import trace
 from ..engines.deepspeed.shards import module_of
 from ..errors import SetupError, suggest
 from ..runtime.rank.namespace import NAMESPACE
-from . import rows
+from . import kept_weights, last_stats, measure, rows
 from .columns import Piece, RankTable
-
-_WHEN = {
-    "grad": "a parameter that the loss uses has one from the last `backward` of an accumulation until `step`. "
-    "A Trainer does both at once: call `keep_gradients()` before it runs, and gather 'last_grad'",
-    "last_grad": "it is kept at each step after `keep_gradients()`, for the parameters that the loss uses",
-}
+from .stats import Part, when
 
 
 def _readable_names() -> list[str]:
@@ -44,21 +38,75 @@ def _module(name: str) -> Any:
     return module_of(obj)
 
 
+def _readable_shards() -> dict[str, list[Shard]]:
+    """Return the shards of each object in the namespace, but for those that nbkit refuses to read."""
+    found = {}
+    for name in _readable_names():
+        with contextlib.suppress(SetupError):
+            found[name] = _shards(name)
+    return found
+
+
+def _table(name: str, shards: list[Shard]) -> RankTable:
+    own = bool(shards) and all(shard.extra.get("built_by_nbkit") for shard in shards)
+    return RankTable(rows.live_rows(_module(name), shards), own)
+
+
 def table(name: str) -> RankTable:
     """Return this rank's rows of the object with this name."""
-    engine, obj = rows.unwrap(_find(name))
-    shards = list(engine.shards(obj))
-    own = bool(shards) and all(shard.extra.get("built_by_nbkit") for shard in shards)
-    return RankTable(rows.live_rows(obj, shards), own)
+    return _table(name, _shards(name))
 
 
 def every_table() -> dict[str, RankTable]:
-    """Return each readable object's table, and the `events` of a trace under way. The kernel keeps this last answer."""
-    tables = {}
-    for name in _readable_names():
-        with contextlib.suppress(SetupError):
-            tables[name] = dataclasses.replace(table(name), events=events(name))
+    """Return each readable object's table."""
+    return {name: _table(name, shards) for name, shards in _readable_shards().items()}
+
+
+def last_answer() -> dict[str, RankTable]:
+    """Return each readable object's table, trace and statistics. The kernel keeps these when it stops the ranks."""
+    shards_by_name = _readable_shards()
+    tables = {name: _table(name, shards) for name, shards in shards_by_name.items()}
+    for name, its_parts in last_stats.measure_briefly(shards_by_name).items():
+        tables[name].parts, tables[name].events = its_parts, events(name)
     return tables
+
+
+def parts(what: str, of: str) -> list[Part]:
+    """Measure this rank's share of `what`, for each parameter."""
+    shards = _shards(of)
+    measure.wait_for_streams(shards)
+    return [measure.to_part(shard, [what]) for shard in shards]
+
+
+def _shard(parameter: str, of: str) -> Shard | None:
+    """Return this rank's shard of a parameter, or None if it lacks the parameter, as another pipeline stage does."""
+    return next((shard for shard in _shards(of) if parameter in shard.names), None)
+
+
+def part(parameter: str, of: str) -> Part | None:
+    """Measure this rank's share of every tensor of one parameter."""
+    if (shard := _shard(parameter, of)) is None:
+        return None
+    measure.wait_for_streams([shard])
+    return measure.to_part(shard, measure.available(shard))
+
+
+def histogram(parameter: str, what: str, of: str, low: float, high: float, bins: int) -> dict[tuple, list[int]]:
+    """Return this rank's counts under their place in the tensor; nothing if it has no elements of its own."""
+    shard = _shard(parameter, of)
+    if shard is None or shard.is_replica or not shard.numel or what not in measure.available(shard):
+        return {}
+    return {(shard.tp_rank, shard.start): measure.histogram(shard, what, low, high, bins)}
+
+
+def keep_weights(on: bool) -> None:
+    """Drop the copies made so far. With `on`, copy the shards of every readable object."""
+    kept_weights.forget()
+    if on:
+        found = list(_readable_shards().values()) or [_shards("engine")]  # which says why there is nothing to read
+        for shards in found:
+            measure.wait_for_streams(shards)
+            kept_weights.keep(shards)
 
 
 def has_stage_3(name: str) -> bool:
@@ -78,15 +126,16 @@ def events(name: str) -> list[tuple]:
 
 
 def piece(parameter: str, what: str, of: str) -> Piece | None:
-    """Return this rank's piece of a tensor, or None if it lacks the parameter, as another pipeline stage does."""
-    for shard in _shards(of):
-        if parameter not in shard.names:
-            continue
-        if what not in shard.tensors:
-            why = _WHEN.get(what, "optimizer state appears at the first step") if shard.trainable else "it is frozen"
-            raise SetupError(f"{parameter} has no {what!r} now: {why}. {suggest(what, shard.tensors)}")
-        return rows.to_piece(shard, what)
-    return None
+    """Return this rank's piece of a tensor, or None if it lacks the parameter."""
+    if (shard := _shard(parameter, of)) is None:
+        return None
+    present = list(shard.tensors)
+    if "weight" in present and kept_weights.was_kept(shard):
+        present.append("change")
+    if what not in present:
+        why = when(what) if shard.trainable or what in ("weight", "change") else "it is frozen"
+        raise SetupError(f"{parameter} has no {what!r} now: {why}. {suggest(what, present)}")
+    return rows.to_piece(shard, what)
 
 
 def every_piece(what: str) -> dict[str, Piece]:

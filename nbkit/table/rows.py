@@ -12,6 +12,7 @@ import torch.distributed as dist
 from ..engines import Engine, Shard
 from ..engines.deepspeed.shards import DeepSpeed, module_of
 from ..errors import SetupError
+from . import kept_weights
 from .columns import Piece, Row
 
 ENGINES: tuple[Engine, ...] = (DeepSpeed(),)  # the first one that owns an object reads it
@@ -121,9 +122,19 @@ def unscaled(gradient: torch.Tensor, loss_scale: float) -> torch.Tensor:
     return gradient.to_dense().reshape(-1).to("cpu", torch.float32) / loss_scale
 
 
+def _change(shard: Shard) -> torch.Tensor:
+    """Return the weights less their kept copy, flat, on the host and in at least fp32."""
+    before = kept_weights.before(shard)
+    if before is None or shard.quantized:
+        reason = "it is quantized" if shard.quantized else kept_weights.MOVED
+        raise SetupError(f"The change of {shard.names[0]} is not known: {reason}.")
+    dtype = torch.promote_types(before.dtype, torch.float32)
+    return shard.tensors["weight"].reshape(-1).to("cpu", dtype) - before.to(dtype)
+
+
 def to_piece(shard: Shard, what: str) -> Piece:
-    """Return the shard's elements of `what`, which has to be one of its tensors."""
-    name, values = shard.names[0], shard.tensors[what]
+    """Return the shard's elements of `what`, which it has to have."""
+    name, values = shard.names[0], shard.tensors["weight" if what == "change" else what]
     if shard.interleaved:
         raise SetupError(
             f"{name} is several matrices fused, which TP interleaves; gather cannot undo that. Use tp=1 to see it."
@@ -134,6 +145,8 @@ def to_piece(shard: Shard, what: str) -> Piece:
         values = None
     elif what == "grad":
         values = unscaled(values, shard.grad_scale)
+    elif what == "change":
+        values = _change(shard)
     else:
         values = values.reshape(-1)
     return Piece(

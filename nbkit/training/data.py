@@ -73,6 +73,14 @@ class BatchIterator:
             self._dealt += steps * self._replicas * rows
         return dealt, setup.model if isinstance(setup.model, str) else None, setup.tp
 
+    def indices(self, micro_step: int, rank: int) -> list[int] | None:
+        """Return where in the data a rank's batch of the last `next_step` came from; None without data."""
+        if self._data is None:
+            return None
+        steps, rows = self._config["gradient_accumulation_steps"], self._config["train_micro_batch_size_per_gpu"]
+        first = self._dealt - ((steps - micro_step) * self._replicas - rank // self._setup.tp) * rows
+        return [(first + i) % len(self._data) for i in range(rows)]
+
     def step_taken(self, notes: Mapping[str, str]) -> None:
         """Keep the place in the data for later calls, and warn once on each topic in the ranks' notes."""
         if self._data is not None:

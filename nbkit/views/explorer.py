@@ -1,33 +1,60 @@
 """Show a source of tables as a widget: its switches as controls, and its table in several views."""
 
-import dataclasses
+import contextlib
 import json
+import threading
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from html import escape
 from typing import Any
 
 import ipywidgets as widgets
 import pandas as pd
+from IPython.display import display, update_display
 
-from ..config.setup import Lora
-from ..engines.deepspeed.config import check_tp
 from ..errors import RankError, SetupError
-from . import tables
+from . import parameter, tables
+from .controls import Controls
+from .grid import MAX_ROWS, Grid
 from .memory import memory
 from .partitions import partitions
 from .snapshot import note, snapshot_bundle
-from .source import Switches, TableSource
+from .source import TableSource
 from .summary import bullets
 
-_CONTROLS = ("stage", "offload", "tp", "world_size", "lora", "modules_to_save", "step")
-_LABEL = {"description_width": "120px"}
-_BUTTONS = {**_LABEL, "button_width": "auto"}
-# JupyterLab marks the chosen button by a shade of grey, which its dark theme all but hides.
-_CHOSEN = ".nbkit .jupyter-button.mod-active {background: var(--jp-brand-color1); color: white; font-weight: bold}"
+SETTLE_SECONDS = 0.25  # a cell that changes the ranks many times in a row is followed by one reading
+_NEEDS_A_KERNEL = "They need a running kernel and a front end with ipywidgets 8: run this cell in JupyterLab."
+_STYLE = """
+.nbkit-controls {flex-flow: row wrap; column-gap: 10px}
+.nbkit-controls .widget-hbox {column-gap: 10px; overflow: visible}
+.nbkit-controls .widget-toggle-buttons, .nbkit-controls .widget-toggle-buttons > div {display: flex; flex: none}
+.nbkit-controls .widget-toggle-buttons {flex-direction: row; align-items: center; margin: 0 2px}
+.nbkit-controls .jupyter-button {margin: 1px; padding: 0 8px}
+.nbkit-controls .jupyter-button i:empty {display: none}
+.nbkit-controls .jupyter-button.mod-active {background: #0072B2; color: white; font-weight: bold}
+.nbkit-live .widget-html-content {line-height: 1.4; color: var(--jp-ui-font-color1)}
+.nbkit-live .widget-tab-contents {height: 432px; flex: none; padding: 4px 8px !important; box-sizing: border-box}
+.nbkit-live .widget-tab-contents > * > *, .nbkit-live .widget-tab-contents .widget-vbox > * {flex-shrink: 0}
+.nbkit-live .itables_anywidget {font-size: 12px; color: var(--jp-ui-font-color1)}
+.nbkit-live .itables_anywidget .dt-layout-row {margin: 2px 0 !important}
+.nbkit-live .itables_anywidget .dt-layout-table > div {overflow-x: auto}
+.nbkit-live .itables_anywidget td {padding: 4px 6px !important; white-space: nowrap; cursor: pointer}
+.nbkit-live .itables_anywidget th {white-space: normal !important}
+.nbkit-live .itables_anywidget .dt-paging-button {padding: 2px 8px !important}
+.nbkit-stale .widget-tab-contents {opacity: 0.3}
+"""
+# A reopened notebook has no widget to show, so this hides the "model not found" that precedes the snapshot.
+_HIDE_DEAD_WIDGET = (
+    ".jp-OutputArea-child:has(+ .jp-OutputArea-child .nbkit-saved):not(:has(.nbkit-live)) {display: none}"
+)
 
 
 def _code(text: str) -> str:
-    return f'<pre style="line-height:1.35;max-height:380px;overflow:auto;margin:0">{escape(text)}</pre>'
+    return f'<pre style="line-height:1.35;margin:0">{escape(text)}</pre>'
+
+
+def _picture() -> widgets.Image:
+    return widgets.Image(layout={"max_width": "min(100%, 790px)", "object_fit": "contain", "align_self": "flex-start"})
 
 
 class Explorer(widgets.VBox):
@@ -39,172 +66,219 @@ class Explorer(widgets.VBox):
         self.table: pd.DataFrame = source.partitions()
         self._previous: pd.DataFrame | None = None
         self._worker = ThreadPoolExecutor(1)  # callbacks return at once, and switches run one at a time
-        self._latest: Future = self._worker.submit(lambda: None)
-        self._clicks = 0
-        self._syncing = False
-        self._switches = source.switches()  # None for a read-only view
-        self._last_lora = Lora()
+        self._latest: Future = self._worker.submit(threading.get_ident)
+        self._worker_ident = self._latest.result()
+        self._lock = threading.Lock()  # for the next three
+        self._requests = 0
+        self._clicked: dict[str, Any] = {}  # the controls' values that have not been applied yet
+        self._remark = ""  # on the last click: what gave way to it, or why it failed
+        self._caption = ""
+        self._displayed = False
 
-        self.status, self.hints = widgets.HTML(), widgets.HTML()
-        self.refresh = widgets.Button(description="Refresh", icon="refresh", tooltip="Read the ranks again")
-        self.refresh.on_click(self._refreshed)
-        self.filter = widgets.Text(placeholder="filter by name or status", layout={"width": "260px"})
-        self.rank = widgets.Dropdown(layout={"width": "110px"})
-        for control in (self.filter, self.rank):
-            control.observe(lambda _: self._show_rows(), "value")
-        self.rows, self.change, self.json, self.python = (widgets.HTML() for _ in range(4))
-        self.pictures = [widgets.Image(layout={"max_width": "100%", "object_fit": "contain"}) for _ in range(2)]
+        self.status, self.hints = widgets.HTML(layout={"align_self": "center"}), widgets.HTML()
+        self.refresh = widgets.Button(description="Refresh", icon="refresh", layout={"flex": "none", "width": "90px"})
+        self.refresh.on_click(lambda _: self._submit())
+        self.change, self.json, self.python = (widgets.HTML() for _ in range(3))
+        self.pictures = [_picture(), _picture()]
         views = {
-            "Table": widgets.VBox([widgets.HBox([self.filter, self.rank]), self.rows]),
-            "Partitions": self.pictures[0],
-            "Memory": self.pictures[1],
+            "Table": self._table_view(),
+            "Parameter": self._parameter_view(),
+            "Partitions": widgets.VBox([self.pictures[0]]),
+            "Memory": widgets.VBox([self.pictures[1]]),
             "Change": self.change,
         }
-        if self._switches:
+        self._controls = None
+        if current := source.switches():
             views |= {"DeepSpeed JSON": self.json, "Python": self.python}
-            controls = self._controls()
+            self._controls = controls = Controls(current, self._submit)
+            self.model, self.stage, self.offload = controls.model, controls.stage, controls.offload
+            self.tp, self.world_size, self.step = controls.tp, controls.world_size, controls.step
+            self.lora, self.modules_to_save = controls.lora, controls.modules_to_save
+            top = controls.box
         else:
-            controls = [widgets.HTML(note("Read-only: your own code built this, so nbkit cannot rebuild it."))]
+            top = widgets.HTML(note("Read-only: your own code built this, so nbkit cannot rebuild it."))
         self.tabs = widgets.Tab(list(views.values()), titles=list(views))
-        self.refresh.layout.flex = "none"
-        super().__init__([*controls, widgets.HBox([self.refresh, self.status]), self.tabs])
-        self._show()
+        style = widgets.HTML(layout={"display": "none"})
+        super().__init__([top, widgets.HBox([self.refresh, self.status]), self.tabs, self.hints, style])
+        self.add_class("nbkit-live")
+        self._snapshot_id = f"nbkit-{self.model_id}"
+        hide_snapshot = f".{self._snapshot_id}, .jp-OutputArea-child:has(.{self._snapshot_id}) {{display: none}}"
+        style.value = f"<style>{_STYLE}{hide_snapshot}</style>"
+        self._show_table()
+        self._show_state()
+        self._follower: object = self._source_changed  # the source holds it only weakly
+        source.follow(self._follower)  # type: ignore[arg-type]
 
-    def _current(self) -> Switches:
-        """Return the source's setup, which code may have changed; or its last one, if it has turned read-only."""
-        self._switches = self.source.switches() or self._switches
-        assert self._switches
-        return self._switches
+    def _table_view(self) -> widgets.Widget:
+        self.filter = widgets.Text(placeholder="filter by name or status", layout={"width": "240px"})
+        self.rank = widgets.Dropdown(layout={"width": "110px"})
+        self._advice = widgets.HTML(layout={"align_self": "center"})
+        self._offer_ranks()
+        self.grid = Grid(self._chosen_rows(), self._row_chosen)
+        for control in (self.filter, self.rank):
+            control.observe(lambda _: self.grid.show(self._chosen_rows()), "value")
+        return widgets.VBox([widgets.HBox([self.filter, self.rank, self._advice]), self.grid.widget])
 
-    def _controls(self) -> list[widgets.Widget]:
-        self.stage, self.offload, self.tp, self.world_size = (
-            widgets.ToggleButtons(description=name, style=_BUTTONS, layout={"flex_flow": "row wrap"})
-            for name in ("ZeRO stage", "Offload", "TP size", "World size")
-        )
-        self.lora = widgets.Checkbox(description="LoRA", indent=False, layout={"width": "auto"})
-        self.step = widgets.Checkbox(
-            description="Take one step, so that optimizer state exists", indent=False, layout={"width": "auto"}
-        )
-        self.modules_to_save = widgets.SelectMultiple(description="modules_to_save", style=_LABEL)
-        self.modules_to_save.layout.width = "340px"
-        self.step.layout.display = None if self._current().can_step else "none"
-        self._sync()
-        for name in _CONTROLS:
-            getattr(self, name).observe(self._clicked, "value")
-        left = widgets.VBox([self.stage, self.offload, self.tp, self.world_size], layout={"margin": "0 24px 0 0"})
-        right = widgets.VBox([self.lora, self.modules_to_save, self.step])
-        style = widgets.HTML(f"<style>{_CHOSEN}</style>", layout={"display": "none"})
-        return [widgets.HBox([left.add_class("nbkit"), right], layout={"flex_flow": "row wrap"}), self.hints, style]
+    def _offer_ranks(self) -> None:
+        options = [(f"rank {rank}", rank) for rank in sorted(self.table.global_rank.unique().tolist())]
+        advice = "Click a heading to sort, and a row to see its values."
+        if len(self.table) <= MAX_ROWS:
+            options.insert(0, ("all ranks", -1))
+        else:
+            advice += f" Its {len(self.table):,} rows are shown a rank at a time."
+        self._advice.value = note(advice)
+        if options != list(self.rank.options):
+            chosen = self.rank.value
+            self.rank.options = options
+            self.rank.value = chosen if chosen in [rank for _, rank in options] else options[0][1]
 
-    def _sync(self) -> None:
-        """Set the controls to the source's setup."""
-        current = self._current()
-        setup, info, size = current.setup, current.info, current.world_size
-        saved = (setup.lora.modules_to_save or ()) if setup.lora else ()
-        sizes = sorted({*current.world_sizes, size})
-        even = [n for n in sizes if info.heads and not any(heads % n for heads in info.heads.values())]
-        self._syncing = True
+    def _chosen_rows(self) -> pd.DataFrame:
+        rank = self.rank.value
+        if rank in (None, -1):
+            rank = None if len(self.table) <= MAX_ROWS else self.table.global_rank.min()
+        return tables.matching(self.table, self.filter.value, rank)
+
+    def _parameter_view(self) -> widgets.Widget:
+        self.parameter = widgets.Dropdown(layout={"width": "560px"})
+        self.parameter.observe(self._parameter_chosen, "value")
+        self.slices = widgets.HTML(layout={"max_height": "160px", "overflow": "auto", "flex": "none"})
+        self.figures, self.calls, self.histograms = widgets.HTML(), widgets.HTML(), _picture()
+        top = widgets.HBox([self.slices, self.figures], layout={"flex_flow": "row wrap"})
+        return widgets.VBox([self.parameter, top, self.histograms, self.calls])
+
+    def _row_chosen(self, name: str) -> None:
+        self.parameter.value = name
+        self.tabs.selected_index = 1
+
+    def _parameter_chosen(self, _: object) -> None:
+        if self._caption and threading.get_ident() != self._worker_ident:
+            self._submit()
+
+    def _source_changed(self) -> None:
+        if threading.get_ident() != self._worker_ident:  # otherwise a click is the cause, and a reading follows
+            with contextlib.suppress(RuntimeError):  # Python is exiting, and takes no more work
+                self._remark = ""
+                self._submit(delay=SETTLE_SECONDS)
+
+    def _submit(self, clicked: dict[str, Any] | None = None, why: str = "", delay: float = 0) -> None:
+        """Mark the views as out of date, and have the worker apply the clicks so far and read the source again."""
+        with self._lock:
+            self._requests += 1
+            if clicked:
+                self._clicked |= clicked
+                self._remark = note(why, "--jp-ui-font-color1") if why else ""
+            self.status.value = '<i class="fa fa-spinner fa-spin"></i> Working…'
+            self.add_class("nbkit-stale")
+            self._latest = self._worker.submit(self._update, self._requests, delay)
+
+    def _update(self, request: int, delay: float) -> None:
+        if request == self._requests:
+            time.sleep(delay)
+        with self._lock:
+            if request != self._requests:
+                return  # a later request does this one's work too
+            clicked, self._clicked = self._clicked, {}
+        try:  # nobody would see an exception on this thread
+            self._apply(clicked)
+        except Exception as error:
+            self._remark = _error_html(error)
         try:
-            for control, options, value in (
-                (self.stage, range(4), setup.stage),
-                (self.offload, ["none", "optimizer", "parameters", "both"], setup.offload),
-                (self.tp, sorted({1, 2, 4, setup.tp, *even}), setup.tp),
-                (self.world_size, sizes, size),
-                (self.modules_to_save, dict.fromkeys([*info.savable, *saved]), saved),
-            ):
-                control.options, control.value = list(options), value
-            self.lora.value = bool(setup.lora)
-        finally:
-            self._syncing = False
-        self._show_hints()
+            if request == self._requests:
+                self._read(request)
+        except Exception as error:
+            self._caption = f"Out of date: this was {self.table.setup.iloc[0]}"
+            if request == self._requests:
+                self.status.value = f"<b>{escape(self._caption)}</b>{self._remark}{_error_html(error)}"
+        if self._displayed and request == self._requests:
+            update_display(self._snapshot(), raw=True, display_id=self._snapshot_id)
 
-    def _show_hints(self) -> None:
-        """Say which choices will not work with the others, and why."""
-        current = self._current()
-        hints = list(current.notes)
-        self.modules_to_save.disabled = not self.lora.value
-        if not self.lora.value:
-            hints.append("modules_to_save needs LoRA: without it, every parameter trains.")
-        if self.stage.value < 3:
-            hints.append("Offloading the parameters needs stage 3; offloading the optimizer, stage 1 or higher.")
-        for tp in self.tp.options:
-            try:
-                check_tp(current.setup.replace(tp=tp), self.world_size.value, current.info)
-            except SetupError as error:
-                hints.append(str(error))
-                break
-        self.hints.value = note("\n".join(hints))
+    def _apply(self, clicked: dict[str, Any]) -> None:
+        if clicked and self._controls and (current := self.source.switches()):
+            self.source.apply(self._controls.changes(clicked, current), step=self.step.value)
 
-    def _clicked(self, _: Any) -> None:
-        if not self._syncing:
-            self._submit({name: getattr(self, name).value for name in _CONTROLS})
-            self._show_hints()
+    def _read(self, request: int) -> None:
+        table = self.source.partitions()
+        if not table.equals(self.table):
+            self._previous, self.table = self.table, table
+            self._show_table()
+        self._show_state(request)
 
-    def _refreshed(self, _: Any) -> None:
-        if self._latest.done():  # otherwise a fresh table is on its way, and this would replace the choice
-            self._submit(None)
-
-    def _submit(self, wanted: dict[str, Any] | None) -> None:
-        self._clicks += 1
-        self.status.value = '<i class="fa fa-spinner fa-spin"></i> Working…'
-        self._latest = self._worker.submit(self._apply, self._clicks, wanted)
-
-    def _apply(self, click: int, wanted: dict[str, Any] | None) -> None:
-        if click != self._clicks:
-            return  # a later click has replaced this one
-        try:
-            if wanted:
-                self._switch(wanted)
-            elif self._switches:
-                self._sync()
-            if click == self._clicks:
-                self._previous, self.table = self.table, self.source.partitions()
-                self._show(click)
-        except Exception as error:  # nobody would see it on this thread
-            if click == self._clicks:
-                expected = isinstance(error, SetupError | RankError)
-                message = f"{error if expected else repr(error)}\nStill showing {self.table.setup.iloc[0]}."
-                self.status.value = note(message[-2000:], "--jp-error-color1")
-
-    def _switch(self, wanted: dict[str, Any]) -> None:
-        """Apply the controls' values that differ from the source's setup."""
-        current = self._current()
-        lora = current.setup.lora or self._last_lora
-        self._last_lora = dataclasses.replace(lora, modules_to_save=wanted["modules_to_save"])
-        arguments = {name: wanted[name] for name in ("stage", "offload", "tp")}
-        arguments["lora"] = self._last_lora if wanted["lora"] else None
-        changes = {name: value for name, value in arguments.items() if value != getattr(current.setup, name)}
-        if wanted["world_size"] != current.world_size:
-            changes["world_size"] = wanted["world_size"]
-        self.source.apply(changes, step=wanted["step"])
-
-    def _show(self, click: int = 0) -> None:
+    def _show_table(self) -> None:
         compared = [self.table] if self._previous is None else [self._previous, self.table]
         self.pictures[0].value = partitions(self.table).png()
         self.pictures[1].value = memory(*compared).png()
-        chosen, present = self.rank.value, sorted(self.table.global_rank.unique().tolist())
-        self.rank.options = [("all ranks", -1), *((f"rank {rank}", rank) for rank in present)]
-        self.rank.value = chosen if chosen in present else -1
-        self._show_rows()
+        self._offer_ranks()
+        self.grid.show(self._chosen_rows())
         self.change.value = tables.change_html(self._previous, self.table)
-        if self._switches:
-            current = self._current()
-            config = json.dumps(current.config, indent=2)
-            self.json.value = _code(config) + bullets("What nbkit adjusted", current.adjustments)
-            self.python.value = _code(current.python)
-        if click == self._clicks:
-            self.status.value = f"Showing <b>{escape(self.table.setup.iloc[0])}</b>"
+        chosen, names = self.parameter.value, list(self.table.parameter.unique())
+        options = [("choose a parameter", ""), *((name, name) for name in names)]
+        if options != list(self.parameter.options):
+            self.parameter.options = options
+            self.parameter.value = chosen if chosen in names else ""
 
-    def _show_rows(self) -> None:
-        rank = None if self.rank.value in (None, -1) else self.rank.value
-        self.rows.value = tables.rows_html(self.table, self.filter.value, rank)
+    def _show_parameter(self) -> None:
+        name = self.parameter.value
+        values = self.source.values(name) if name else {}
+        picture = parameter.histograms(values)
+        self.slices.value = parameter.slices_html(self.table[self.table.parameter == name]) if name else ""
+        self.figures.value = parameter.figures_html(values)
+        self.histograms.value = picture.png() if picture else b""
+        self.histograms.layout.display = None if picture else "none"
+        calls = ""
+        if values:
+            of = "" if self.source.of == "engine" else f", of={self.source.of!r}"
+            calls = f"ranks.stats(what{of}) has these figures; ranks.gather({name!r}, what{of}) has the elements."
+            if not values.keys() & {"grad", "last_grad"}:
+                calls += "\nA trainable parameter's gradient shows after a step that follows ranks.keep_gradients()."
+        elif name:
+            calls = "A plan has no values."
+        self.calls.value = note(calls)
+
+    def _show_state(self, request: int = 0) -> None:
+        """Show all that can change while the table stays the same, and then call the views current."""
+        self._show_parameter()
+        current = self.source.switches()
+        if self._controls and request == self._requests:
+            self._controls.sync(current)
+            self.hints.value = note(self._controls.hint)
+            config = json.dumps(current.config, indent=2) if current else ""
+            self.json.value = _code(config) + bullets("What nbkit adjusted", current.adjustments if current else [])
+            self.python.value = _code(current.python if current else "")
+        state = self.source.state()
+        self._caption = self.table.setup.iloc[0] + (f" ({state})" if state else "")
+        with self._lock:
+            if request == self._requests:
+                self.status.value = f"Showing <b>{escape(self._caption)}</b>{self._remark}"
+                self.remove_class("nbkit-stale")
 
     def wait(self) -> None:
-        """Return once the last click has taken effect."""
+        """Return once the last click, and the last change from a cell, have taken effect."""
         self._latest.result()
 
+    def close(self) -> None:
+        """Remove the widget, and stop following the ranks. They keep running."""
+        self._follower = None
+        super().close()
+
+    def _snapshot(self) -> dict[str, str]:
+        bundle = snapshot_bundle(self.table, bytes(self.pictures[0].value), _NEEDS_A_KERNEL, self._caption)
+        html = f'<div class="nbkit-saved {self._snapshot_id}">{bundle["text/html"]}</div>'
+        return bundle | {"text/html": f"{html}<style>{_HIDE_DEAD_WIDGET}</style>"}
+
+    def _ipython_display_(self) -> None:
+        """Display the widget, and then a snapshot that is kept up to date and that the live widget hides.
+
+        They are two outputs because JupyterLab picks the widget out of a single one, even when its kernel is gone.
+        """
+        display(super()._repr_mimebundle_() | {"text/plain": ""}, raw=True)
+        display(self._snapshot(), raw=True, display_id=self._snapshot_id)
+        self._displayed = True
+
     def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, Any]:
-        """Add a snapshot to the widget, for a saved notebook and for a front end that runs no widget."""
-        reason = "They need a running kernel and a front end with ipywidgets 8: run this cell in JupyterLab."
-        snapshot = snapshot_bundle(self.table, bytes(self.pictures[0].value), reason)
-        return super()._repr_mimebundle_(**kwargs) | snapshot
+        """Add a snapshot to the widget, for a front end that asks for a single output."""
+        return super()._repr_mimebundle_(**kwargs) | self._snapshot()
+
+
+def _error_html(error: Exception) -> str:
+    text = str(error) if isinstance(error, SetupError | RankError) else repr(error)
+    return note(text[-2000:], "--jp-error-color1")

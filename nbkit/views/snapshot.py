@@ -17,13 +17,13 @@ def note(text: str, colour: str = "--jp-ui-font-color2") -> str:
     return f'<div style="color:var({colour});white-space:pre-wrap;line-height:1.4">{escape(text)}</div>'
 
 
-def snapshot_bundle(table: pd.DataFrame, png: bytes, reason: str) -> dict[str, str]:
+def snapshot_bundle(table: pd.DataFrame, png: bytes, reason: str, caption: str = "") -> dict[str, str]:
     """Return the text and HTML forms of a table, its picture, and the reason why there are no controls."""
-    heading = f"Explorer: {table.setup.iloc[0]}"
+    heading = f"Explorer: {caption or table.setup.iloc[0]}"
     explanation = f"There are no controls here. {reason}"
     image = f"data:image/png;base64,{base64.b64encode(png).decode()}"
     picture = f'<img src="{image}" alt="Which rank owns which slice of each parameter" style="max-width:100%">'
-    html = f"<b>{escape(heading)}</b>{note(explanation)}{rows_html(table, limit=ROWS)}{picture}"
+    html = f"<b>{escape(heading)}</b>{note(explanation)}{picture}{rows_html(table, ROWS)}"
     return {"text/plain": f"{heading}\n{explanation}", "text/html": html}
 
 

@@ -1,12 +1,14 @@
 """Define what the explorer asks of a source of tables: live ranks, or a plan."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import pandas as pd
 
 from ..config.setup import Setup
 from ..models.info import ModelInfo
+from ..table.stats import Values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +19,9 @@ class Switches:
     world_size: int
     world_sizes: list[int]
     info: ModelInfo
+    models: dict[str, Any] = field(default_factory=dict)  # by `Setup.model_name`; none if it cannot be chosen
     can_step: bool
+    has_stepped: bool = False
     notes: list[str]  # shown under the controls
     config: dict[str, Any]  # DeepSpeed's
     adjustments: list[str]
@@ -27,12 +31,23 @@ class Switches:
 class TableSource(Protocol):
     """Give a partition table, and change the setup behind it where that is possible."""
 
+    of: str  # the name of the object on the ranks
+
     @property
     def handle(self) -> object:
         """Return what the user gets as the explorer's `.ranks`."""
 
     def partitions(self) -> pd.DataFrame:
         """Return the table as it is now."""
+
+    def values(self, parameter: str) -> dict[str, Values | str]:
+        """Return each tensor of one parameter by its `what`, or the reason why it cannot be read."""
+
+    def state(self) -> str:
+        """Return what the table's caption does not say, such as `after step 3`."""
+
+    def follow(self, on_change: Callable[[], None]) -> None:
+        """Call `on_change` whenever the table may change, for as long as the caller keeps that function alive."""
 
     def switches(self) -> Switches | None:
         """Return the current setup, or None if the last table came from something that cannot be rebuilt."""

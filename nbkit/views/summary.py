@@ -7,6 +7,7 @@ import pandas as pd
 
 from ..errors import format_bytes
 from ..runtime.messages import GpuMemory
+from .memory import by_device
 from .style import KINDS
 
 _MUTED = "color:var(--jp-ui-font-color2,#666)"
@@ -21,6 +22,12 @@ def bullets(title: str, items: list[str]) -> str:
 
 def _html_row(tag: str, cells: list[str]) -> str:
     return "<tr>" + "".join(f'<{tag} style="{_CELL}">{cell}</{tag}>' for cell in cells) + "</tr>"
+
+
+def html_table(head: list[str], rows: list[list[str]]) -> str:
+    """Return a table whose cells never wrap. The cells are HTML, so the caller escapes them."""
+    lines = [_html_row("th", head), *(_html_row("td", row) for row in rows)]
+    return f'<table style="margin:6px 0;table-layout:auto">{"".join(lines)}</table>'
 
 
 @dataclass
@@ -49,28 +56,31 @@ class Summary:
         return "\n  ".join([self._headline(), *self._details(), *(f"adjusted: {note}" for note in self.adjustments)])
 
     def _memory(self) -> str:
-        held = None if self.table is None else self.table.groupby("global_rank")[list(KINDS)].sum()
-        if held is None and not self.gpus:
+        """Return a row for each rank and each device that holds something of it. Devices are never added up."""
+        if self.table is None or self.table.empty:
             return ""
-        head, rows = ["rank", "device"], [[str(rank), escape(device)] for rank, device in enumerate(self.devices)]
-        if held is not None:
-            head += ["", *(f'<span style="color:{colour}">■</span> {name}' for name, colour, _ in KINDS.values())]
-            most = max(held.sum(axis=1).max(), 1) if len(held) else 1
-            for rank, sizes in held.reindex(range(len(rows)), fill_value=0).iterrows():
-                bar = "".join(
-                    f'<div style="width:{200 * sizes[column] / most:.0f}px;background:{colour}"></div>'
-                    for column, (_, colour, _) in KINDS.items()
-                )
-                rows[rank] += [f'<div style="display:flex;height:12px">{bar}</div>', *map(format_bytes, sizes)]
-        if self.gpus:
-            head += ["GPU", "free", "allocated", "peak"]
-            for row, gpu in zip(rows, self.gpus, strict=True):
-                row += [escape(gpu.name), *map(format_bytes, (gpu.free, gpu.allocated, gpu.peak))]
-        lines = [_html_row("th", head), *(_html_row("td", row) for row in rows)]
-        return f'<table style="margin:6px 0;table-layout:auto">{"".join(lines)}</table>'
+        held = by_device(self.table)
+        most = max(held.sum(axis=1).max(), 1)
+        names = [f'<span style="color:{colour}">■</span> {name}' for name, colour, _ in KINDS.values()]
+        rows = []
+        for (rank, device), sizes in held.iterrows():
+            parts = "".join(
+                f'<div style="width:{200 * sizes[column] / most:.0f}px;background:{colour}"></div>'
+                for column, (_, colour, _) in KINDS.items()
+            )
+            bar = f'<div style="display:flex;height:12px">{parts}</div>'
+            rows.append([str(rank), escape(self.devices[rank]), escape(device), bar, *map(format_bytes, sizes)])
+        return html_table(["rank", "runs on", "held on", "", *names], rows)
+
+    def _gpu_memory(self) -> str:
+        rows = []
+        for rank, gpu in enumerate(self.gpus):
+            sizes = map(format_bytes, (gpu.free, gpu.allocated, gpu.peak))
+            rows.append([str(rank), escape(self.devices[rank]), escape(gpu.name), *sizes])
+        return html_table(["rank", "device", "GPU", "free", "allocated", "peak"], rows) if rows else ""
 
     def html(self) -> str:
         details = "".join(f'<div style="{_MUTED}">{escape(line)}</div>' for line in self._details())
         adjustments = bullets("What nbkit adjusted", self.adjustments)
-        body = f"<b>{escape(self._headline())}</b>{details}{self._memory()}{adjustments}"
+        body = f"<b>{escape(self._headline())}</b>{details}{self._memory()}{self._gpu_memory()}{adjustments}"
         return f'<div style="color:var(--jp-ui-font-color1,inherit);line-height:1.5">{body}</div>'

@@ -62,6 +62,20 @@ def tied(tmp_path_factory):
     return folder
 
 
+def check_norm_and_change(ranks):
+    """Between backward and step, which this takes."""
+    gradients = ranks.stats("grad")
+    name = gradients.parameter[gradients.trainable].iloc[-1]
+    before = ranks.keep_weights().gather(name)
+    norm = ranks.run("engine.step(); engine.get_global_grad_norm()")[0]
+    if ranks.setup.stage:  # stage 0 keeps no norm, or a scaled one
+        assert (gradients.norm**2).sum() ** 0.5 == pytest.approx(float(norm), rel=5e-3)
+    moved, change = ranks.gather(name).double() - before.double(), ranks.stats("change").set_index("parameter")
+    torch.testing.assert_close(ranks.gather(name, "change"), moved.float())
+    assert change.loc[name].tolist()[2:] == pytest.approx(reference.figures_of(moved), rel=1e-9, abs=1e-15)
+    assert change.norm[name] > 0 and (change.norm[~change.trainable] == 0).all()
+
+
 def check_plan(ranks):
     """Between backward and step. Stage 3's step begins by releasing every parameter."""
     ranks.run("engine.empty_partition_cache()")
@@ -88,6 +102,7 @@ def test_switches(launch, tied, world_size, changes):
     check_plan(ranks)
     ranks.run("engine.backward(engine(**batch).loss)")
     check_plan(ranks)
+    check_norm_and_change(ranks)
 
 
 def test_columns_are_the_same_at_every_stage(ranks):

@@ -22,6 +22,8 @@ from nbkit.models.info import ModelInfo
 from nbkit.table.columns import COLUMNS
 from nbkit.table.frame import from_columns
 from nbkit.views.source import Switches
+from nbkit.views.summary import Summary
+from nbkit.views.tables import change_html
 
 
 def text(widget):
@@ -31,7 +33,7 @@ def text(widget):
 class FakeSource:
     """A source with one parameter and no ranks. It has nothing but the public interface."""
 
-    handle = "the ranks"
+    handle, of = "the ranks", "engine"
 
     def __init__(self):
         self.setup, self.world_size, self.applied = nbkit.Setup("tiny-qwen2"), 2, []
@@ -47,6 +49,15 @@ class FakeSource:
         columns |= dict.fromkeys(["full_shape", "tp_shape", "local_shape"], [(12,)] * size)
         columns |= {"numel": 12, "shard_numel": 12, "param_bytes": 48, "param_device": "cpu", "source": "live"}
         return from_columns(columns | {"setup": f"{self.setup.label}, {size} ranks", "stage": self.setup.stage})
+
+    def values(self, parameter):
+        return {}
+
+    def state(self):
+        return ""
+
+    def follow(self, on_change):
+        pass
 
     def switches(self):
         return Switches(
@@ -100,21 +111,65 @@ def test_modules_to_save_the_filter_and_the_python_on_live_ranks(ranks):
     explorer.lora.value, explorer.modules_to_save.value, explorer.step.value = True, ["lm_head"], True
     explorer.wait()
     explorer.filter.value, explorer.rank.value = "LM_HEAD to_save", 1
-    assert "1 of 1 rows" in explorer.rows.value
+    assert len(explorer.grid.widget.df) == 1
     exec(text(explorer.python), variables := {})
     variables["ranks"].close()
     pd.testing.assert_frame_equal(variables["table"], explorer.table)
     assert explorer.table.optimizer_bytes.sum() > 0
 
+    explorer.grid.widget.selected_rows = [0]
+    explorer.wait()
+    name = explorer.parameter.value
+    assert "modules_to_save" in name and "16384:32768" in text(explorer.slices)
+    values = explorer.source.values(name)
+    assert list(values) == ["weight", "last_grad", "fp32", "exp_avg", "exp_avg_sq"]
+    assert values["last_grad"].histogram == ranks.gather(name, "last_grad").double().histc(40).tolist()
+    assert f"{ranks.gather(name, 'exp_avg').norm():.3g}" in text(explorer.figures)
 
-def test_a_refused_choice_is_explained_and_can_be_mended(source):
+    ranks.switch(stage=1, lora=None)
+    assert "Showing" not in explorer.status.value
+    ranks.train(2)
+    explorer.wait()
+    assert text(explorer.status) == "Showing tiny-qwen2, stage 1, 2 ranks (after step 2)"
+    assert (explorer.stage.value, explorer.lora.value) == (1, False) and explorer.table.equals(ranks.partitions())
+    ranks.close()
+    explorer.wait()
+    assert "Out of date" in text(explorer.status) and "were closed" in text(explorer.status)
+
+
+def test_the_last_click_stands_and_the_other_controls_give_way(source):
     explorer = show(source)
-    explorer.tp.value = 4
+    assert explorer.tp.options == (1, 2, 4)
+    for control, value, shown in [
+        (explorer.tp, 4, "stage 3, TP 4, 4 ranksTP 4 does not divide 2 ranks"),
+        (explorer.world_size, 3, "stage 3, 3 ranksTP 4 does not divide 3 ranks"),
+        (explorer.offload, "both", "stage 3, offload both"),
+        (explorer.stage, 2, "stage 2, offload optimizer, 3 ranksOffloading the parameters needs stage 3"),
+        (explorer.offload, "parameters", "stage 3, offload parameters"),
+    ]:
+        control.value = value
+        explorer.wait()
+        assert shown in text(explorer.status)
+
+
+def test_a_refused_click_is_explained_and_undone(source):
+    def refuse(changes, step):
+        raise nbkit.SetupError("<too large>")
+
+    explorer, source.apply = show(source), refuse
+    explorer.stage.value = 0
     explorer.wait()
-    assert "does not divide world_size=2" in explorer.status.value and source.setup.tp == 1
-    explorer.world_size.value = 4
-    explorer.wait()
-    assert text(explorer.status) == "Showing tiny-qwen2, stage 3, TP 4, 4 ranks"
+    assert explorer.stage.value == 3 and "&lt;too large&gt;" in explorer.status.value
+
+
+def test_host_and_device_bytes_are_never_added(source):
+    before = source.partitions().assign(param_device="cuda:0", optimizer_device="cuda:0", optimizer_bytes=96)
+    after = before.assign(optimizer_device="cpu")
+    cells = " ".join(sub("<[^>]+>", " ", change_html(before, after)).split())
+    assert "accelerator optimizer 96 B 0 B -100%" in cells and "host optimizer 0 B 96 B new" in cells
+    html = Summary("", "", ["cuda:0"] * 2, "", {}, (), [], after, []).html()
+    cells = " ".join(sub("<[^>]+>", " ", html).split())
+    assert "0 cuda:0 cpu 0 B 0 B 96 B 0 cuda:0 cuda:0 48 B 0 B 0 B" in cells
 
 
 def test_refresh_follows_changes_made_in_code(source):
@@ -154,18 +209,20 @@ def test_the_users_own_module_is_read_only(bare):
     bare.run("net = torch.nn.ModuleDict({'<i>mine': torch.nn.Linear(2, 2)})")
     explorer = nbkit.explore(bare, of="net")
     assert "Read-only" in explorer.children[0].value and not hasattr(explorer, "stage")
-    assert "&lt;i&gt;mine" in explorer.rows.value
+    assert "&lt;i&gt;mine" in explorer.grid.widget._dt_args["data_json"]
 
 
 @pytest.fixture
 def lab(tmp_path, eventually):
     """The address of a JupyterLab with one notebook."""
-    cell = nbformat.v4.new_code_cell("import nbkit\nnbkit.explore()")
+    sources = ["import nbkit\n(explorer := nbkit.explore())", "explorer.ranks.switch(stage=1, offload='optimizer');"]
+    cells = [nbformat.v4.new_code_cell(source) for source in sources]
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    nbformat.write(nbformat.v4.new_notebook(cells=[cell], metadata=kernel), tmp_path / "explore.ipynb")
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), tmp_path / "explore.ipynb")
     folders = ("JUPYTER_RUNTIME_DIR", "JUPYTER_CONFIG_DIR", "JUPYTERLAB_WORKSPACES_DIR", "JUPYTERLAB_SETTINGS_DIR")
     options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--LabApp.news_url=None"]
     options += [
+        "--LabApp.expose_app_in_browser=True",
         "--LabApp.extension_manager=readonly",
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
     ]
@@ -184,27 +241,71 @@ CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 
 @pytest.mark.slow
 @pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed, so the explorer was not tried in a browser")
-def test_in_jupyterlab_under_chromium(lab):
+def test_in_jupyterlab_under_chromium(lab, tmp_path, eventually):
+    """Leaves screenshots in `tmp_path`."""
     from playwright.sync_api import expect, sync_playwright
 
-    expect.set_options(timeout=90_000)
+    def command(name, **arguments):
+        page.evaluate("([name, args]) => { window.jupyterapp.commands.execute(name, args) }", [name, arguments])
+
+    def look_at(tab, theme):
+        page.locator(".nbkit-live .lm-TabBar-tab", has_text=tab).click()
+        page.screenshot(path=tmp_path / f"{tab}-{theme}.png")
+
+    expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=CHROMIUM).new_page()
+        page = playwright.chromium.launch(executable_path=CHROMIUM).new_page(viewport={"width": 1280, "height": 720})
         page.set_default_timeout(90_000)
         page.goto(lab)
-        expect(page.locator("#jp-main-statusbar")).to_contain_text("Idle")
-        page.locator(".jp-Notebook .cm-content").click()
-        page.keyboard.press("Shift+Enter")
-        table = page.locator(".jp-OutputArea table").first
-        expect(table).to_contain_text("NOT_AVAILABLE")
-        inner, outer = table.bounding_box(), page.locator(".widget-tab-contents").bounding_box()
-        assert inner["x"] + inner["width"] <= outer["x"] + outer["width"], "a column is cut off"
-        stage = page.locator(".widget-toggle-buttons", has_text="ZeRO stage")
+        expect(page.locator("#jp-main-statusbar")).to_contain_text("Idle", timeout=90_000)
+        page.locator(".jp-Notebook .cm-content").first.click()
+        page.keyboard.press("Control+Enter")
+        widget, saved = page.locator(".nbkit-live"), page.locator(".nbkit-saved")
+        rows = widget.locator(".dataTable tbody tr")
+        expect(rows.first).to_contain_text("NOT_AVAILABLE", timeout=150_000)
+        expect(saved).to_be_hidden()
+        widget.evaluate("element => element.scrollIntoView()")
+        look_at("Table", "light")
+        assert widget.bounding_box()["height"] < page.locator(".jp-WindowedPanel-outer").bounding_box()["height"]
+        assert rows.first.bounding_box()["height"] < 30, "a row wraps"
+
+        widget.locator(".dt-paging-button.last").click()
+        expect(rows.last).to_contain_text("lm_head.weight")
+        widget.locator("th", has_text="count").click()
+        expect(rows.first).to_contain_text("bias")
+
+        stage = widget.locator(".widget-toggle-buttons", has_text="ZeRO stage")
         for choice in "102":
             stage.get_by_role("button", name=choice).click()
-        expect(page.locator(".jp-OutputArea").first).to_contain_text("Showing tiny-qwen2, stage 2")
-        expect(table).not_to_contain_text("NOT_AVAILABLE")
-        expect(table).to_contain_text("32768")  # all of the embedding is one rank's now
+        widget.get_by_text("Take one step").click()
+        expect(widget).to_contain_text("Showing tiny-qwen2, stage 2, 2 ranks (after step 1)", timeout=90_000)
+        expect(rows.first).to_contain_text("32768")  # all of the embedding is one rank's now
+        rows.first.locator("td").first.click()
+        expect(widget.get_by_text("exp_avg_sq")).to_be_visible()
+        expect(widget).not_to_contain_text("Working")
+        for tab in ("Parameter", "Partitions"):
+            look_at(tab, "light")
+        command("apputils:change-theme", theme="JupyterLab Dark")
+        expect(page.locator("body")).to_have_attribute("data-jp-theme-light", "false")
+        expect(page.locator("#jupyterlab-splash")).to_have_count(0)
+        for tab in ("Parameter", "Table"):
+            look_at(tab, "dark")
+
+        page.locator(".jp-Notebook .cm-content").last.click()
+        page.keyboard.press("Control+Enter")
+        last = "tiny-qwen2, stage 1, offload optimizer, 2 ranks"
+        expect(widget).to_contain_text(f"Showing {last}", timeout=90_000)
+        expect(saved).to_contain_text(last)
+
+        command("docmanager:save")
+        assert eventually(lambda: last in (tmp_path / "explore.ipynb").read_text())
+        page.evaluate("() => window.jupyterapp.serviceManager.sessions.stopIfNeeded('explore.ipynb')")
+        page.reload()
+        expect(page.get_by_text("model not found")).to_be_attached(timeout=90_000)
+        expect(page.get_by_text("model not found")).to_be_hidden()
+        expect(saved).to_contain_text(last)
+        expect(saved.locator("img")).to_be_visible()
+        page.screenshot(path=tmp_path / "reopened.png")
 
 
 @pytest.mark.parametrize("built_in", [True, False])
@@ -216,5 +317,9 @@ def test_a_model_too_large_to_run_is_shown_as_a_plan(built_in):
     explorer.wait()
     assert text(explorer.status).endswith("stage 1, 16 ranks, plan") and "leaves out" in explorer.hints.value
     if built_in:
+        explorer.model.value, explorer.world_size.value = "llama-7b", 128
+        explorer.wait()
+        assert text(explorer.status) == "Showing llama-7b, stage 1, 128 ranks, plan"
+        assert len(explorer.grid.rows) == len(explorer.table) / 128  # too many rows to send at once
         exec(text(explorer.python), variables := {})
         pd.testing.assert_frame_equal(variables["table"], explorer.table)

@@ -177,6 +177,11 @@ def _param_device(parameter: Parameter) -> str:
     return "nvme" if getattr(stored, "final_location", None) == "nvme" else str(stored.device)
 
 
+def _is_quantized(parameter: Parameter) -> bool:
+    """Return whether bitsandbytes (4 or 8 bits) or DeepSpeed's `QuantizedParameter` has packed the weights."""
+    return any(getattr(parameter, mark, None) is not None for mark in ("quant_state", "SCB", "quantizer"))
+
+
 def _shard(names: list[str], parameter: Parameter, owner: Module, context: _Context) -> Shard:
     _refuse_parallel_expert(names[0], parameter)
     held = context.ranges.get(id(parameter)) or stored_range(parameter)
@@ -215,5 +220,7 @@ def _shard(names: list[str], parameter: Parameter, owner: Module, context: _Cont
         buffers=_buffers(parameter, held),
         grad_scale=context.grad_scale or 1.0,
         interleaved=layout.interleaved,
+        quantized=_is_quantized(parameter),
+        identity=parameter,
         extra=extra,
     )

@@ -1,0 +1,86 @@
+"""Offer live ranks to the explorer."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import pandas as pd
+
+from .config.setup import Setup
+from .ranks import Ranks, _launch
+from .runtime.placement import choose
+from .table.stats import Values
+from .views.source import Switches
+
+_ALL_ON_THE_CPU = "These ranks run on the CPU, so every device is cpu, with or without offload."
+
+
+class LiveSource:
+    """Offer the object named `of` on live ranks, as a `TableSource`."""
+
+    def __init__(self, ranks: Ranks, of: str) -> None:
+        self.handle, self.of = ranks, of
+        self._own = False
+
+    @classmethod
+    def launch(cls, setup: Setup, world_size: int, of: str) -> Self:
+        """Start ranks for the explorer alone. They do not take `%%ranks` from ranks that the user launched."""
+        return cls(_launch(setup, choose("auto", world_size), (), by_user=False), of)
+
+    def partitions(self) -> pd.DataFrame:
+        table, self._own = self.handle._read(self.of)
+        return table
+
+    def values(self, parameter: str) -> dict[str, Values | str]:
+        with self.handle._reading(self.of) as reader:
+            return reader.values(parameter)
+
+    def state(self) -> str:
+        if self.handle._state():
+            return self.handle._state()
+        steps = self.handle._steps
+        return f"after step {steps}" if steps else ""
+
+    def follow(self, on_change: Callable[[], None]) -> None:
+        self.handle._followers.add(on_change)
+
+    def switches(self) -> Switches | None:
+        ranks, info = self.handle, self.handle._spec.model
+        if not (self._own and ranks.setup and info):
+            return None
+        return Switches(
+            setup=ranks.setup,
+            world_size=ranks.world_size,
+            world_sizes=list(range(1, 9)),
+            info=info,
+            can_step=True,
+            has_stepped=ranks._steps > 0,
+            notes=[_ALL_ON_THE_CPU] if ranks.device == "cpu" and ranks.setup.offload != "none" else [],
+            config=ranks.config,
+            adjustments=ranks.adjustments,
+            python=self._python(),
+        )
+
+    def apply(self, changes: dict[str, Any], step: bool) -> None:
+        ranks = self.handle
+        if changes or ranks._state():
+            ranks.switch(**changes)
+        if step and not ranks._steps:
+            ranks.keep_gradients().train(steps=1)
+
+    def _python(self) -> str:
+        """Return the code that launches ranks like these and reads their table."""
+        ranks = self.handle
+        names, arguments = ["Lora", "Setup", "launch"], ["setup", f"world_size={ranks.world_size}"]
+        if ranks.pins:
+            arguments.append(f"pins={list(ranks.pins)}")
+        if ranks.device == "sim":
+            arguments.append("device='sim'")
+        if cluster := ranks._spec.placement.machines.spec:
+            names.append(type(cluster).__name__)
+            arguments.append(f"cluster={cluster!r}")
+        lines = [f"from nbkit import {', '.join(names)}", "", f"setup = {ranks.setup!r}"]
+        lines.append(f"ranks = launch({', '.join(arguments)})")
+        if ranks._steps:
+            lines.append(f"ranks.keep_gradients().train(steps={ranks._steps})")
+        lines.append("table = ranks.partitions()")
+        return "\n".join(lines)

@@ -1,0 +1,42 @@
+"""Keep the explorer's controls on combinations that can run: the last click stands, and the others give way."""
+
+from typing import Any
+
+from ..config.setup import OFFLOAD_KEYS
+from ..engines.deepspeed import config_rules
+from ..engines.deepspeed.config import check_tp
+from ..errors import SetupError
+from .source import Switches
+
+
+def tp_sizes(current: Switches) -> tuple[list[int], str]:
+    """Return the TP sizes that the model takes at some world size, and why it takes no larger one."""
+    sizes, reason = {1, current.setup.tp}, ""
+    for size in current.world_sizes:
+        try:
+            check_tp(current.setup.replace(tp=size), size, current.info)
+            sizes.add(size)
+        except SetupError as error:
+            if not reason and size in (2, 4, 8):
+                reason = str(error)
+    return sorted(sizes), reason
+
+
+def make_way(clicked: str, values: dict[str, Any], world_sizes: list[int]) -> tuple[dict[str, Any], str]:
+    """Return the changes to other controls that let `values` run, and a sentence that explains them."""
+    stage, offload, tp, size = (values[name] for name in ("stage", "offload", "tp", "world_size"))
+    offloaded = [what for what in OFFLOAD_KEYS if offload in (what, "both")]
+    if ignored := [what for what in offloaded if config_rules.ignores_offload(what, stage)]:
+        rule = f"Offloading the {ignored[-1]} needs {config_rules.stages_that_offload(ignored[-1])}"
+        if clicked == "offload":
+            stage = 3 if "parameters" in ignored else 1
+            return {"stage": stage}, f"{rule}, so the stage is now {stage}."
+        offload = next((what for what in offloaded if what not in ignored), "none")
+        return {"offload": offload}, f'{rule}, so offload is now "{offload}".'
+    if not config_rules.tp_fits(tp, size):
+        rule = f"TP {tp} does not divide {size} rank{'s' if size > 1 else ''}"
+        if clicked == "tp":
+            size = min((n for n in world_sizes if n % tp == 0), key=lambda n: abs(n - size))
+            return {"world_size": size}, f"{rule}, so there are now {size}."
+        return {"tp": 1}, f"{rule}, so TP is now 1."
+    return {}, ""

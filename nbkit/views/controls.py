@@ -1,0 +1,108 @@
+"""Show a setup's switches as controls, in two rows."""
+
+import dataclasses
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import ipywidgets as widgets
+
+from ..config.setup import Lora
+from .choices import make_way, tp_sizes
+from .source import Switches
+
+_LABEL = {"description_width": "initial"}
+_NAMES = ("model", "stage", "offload", "tp", "world_size", "lora", "modules_to_save", "step")
+
+
+class Controls:
+    """Hold a widget for each switch, laid out in `box`. A click calls `on_click` with the values that it changed."""
+
+    def __init__(self, current: Switches, on_click: Callable[[dict[str, Any], str], None]) -> None:
+        self.current, self._on_click = current, on_click
+        self._last_lora = Lora()
+        self._lock = threading.RLock()  # clicks come on the kernel's thread, and `sync` on the explorer's
+        self._setting = False
+        self.stage, self.offload, self.tp = (
+            widgets.ToggleButtons(description=name, style={**_LABEL, "button_width": "auto"})
+            for name in ("ZeRO stage", "Offload", "TP size")
+        )
+        self.world_size = widgets.Dropdown(description="World size", style=_LABEL, layout={"width": "135px"})
+        self.model = widgets.Dropdown(description="Model", style=_LABEL, layout={"width": "170px"})
+        self.lora = widgets.Checkbox(description="LoRA, and train:", indent=False, layout={"width": "auto"})
+        self.step = widgets.Checkbox(description="Take one step", indent=False, layout={"width": "auto"})
+        self.modules_to_save = widgets.SelectMultiple(rows=3, layout={"width": "150px"})
+        self.model.layout.display = None if current.models else "none"
+        self.step.layout.display = None if current.can_step else "none"
+        self.hint = ""
+        self.sync(current)
+        for name in _NAMES:
+            getattr(self, name).observe(lambda _, name=name: self._clicked(name), "value")
+        first = widgets.HBox([self.stage, self.offload])
+        second = widgets.HBox([self.tp, self.world_size, self.model, self.step])
+        adapters = widgets.HBox([self.lora, self.modules_to_save])
+        self.box = widgets.HBox([widgets.VBox([first, second]), adapters]).add_class("nbkit-controls")
+
+    def sync(self, current: Switches | None) -> None:
+        """Set the controls to a source's setup; or disable them, if it has turned read-only."""
+        with self._lock:
+            for name in _NAMES:
+                getattr(self, name).disabled = current is None
+            if current is None:
+                self.hint = "Read-only: your own code built this, so nbkit cannot rebuild it."
+                return
+            self.current, setup = current, current.setup
+            saved = (setup.lora.modules_to_save or ()) if setup.lora else ()
+            tps, tp_reason = tp_sizes(current)
+            options = {
+                "model": list(current.models) or [setup.model_name],
+                "stage": [0, 1, 2, 3],
+                "offload": ["none", "optimizer", "parameters", "both"],
+                "tp": tps,
+                "world_size": sorted({*current.world_sizes, current.world_size}),
+                "modules_to_save": list(dict.fromkeys([*current.info.savable, *saved])),
+            }
+            values = {name: getattr(setup, name) for name in ("stage", "offload", "tp")}
+            values |= {"model": setup.model_name, "world_size": current.world_size, "modules_to_save": saved}
+            self._set(values | {"lora": bool(setup.lora), "step": self.step.value and current.has_stepped}, options)
+            self.modules_to_save.disabled = not setup.lora
+            hints = [*current.notes, tp_reason, "" if setup.lora else "The list, modules_to_save, needs LoRA."]
+            self.hint = " ".join(filter(None, hints))
+
+    def _set(self, values: dict[str, Any], options: dict[str, list]) -> None:
+        self._setting = True
+        try:
+            for name, value in values.items():
+                control = getattr(self, name)
+                if name in options and list(control.options) != options[name]:
+                    control.options = options[name]
+                control.value = value
+        finally:
+            self._setting = False
+
+    def _clicked(self, name: str) -> None:
+        with self._lock:
+            if self._setting:
+                return
+            values = {other: getattr(self, other).value for other in _NAMES}
+            others, why = make_way(name, values, list(self.world_size.options))
+            self._set(others, {})
+            self.modules_to_save.disabled = not self.lora.value
+            self._on_click({name: values[name], **others}, why)
+
+    def changes(self, clicked: dict[str, Any], current: Switches) -> dict[str, Any]:
+        """Return the arguments of `switch` for these values of the controls."""
+        setup = current.setup
+        wanted = {name: clicked[name] for name in ("stage", "offload", "tp") if name in clicked}
+        self._last_lora = setup.lora or self._last_lora
+        if "modules_to_save" in clicked:
+            self._last_lora = dataclasses.replace(self._last_lora, modules_to_save=clicked["modules_to_save"])
+        elif not setup.lora:
+            self._last_lora = dataclasses.replace(self._last_lora, modules_to_save=None)
+        wanted["lora"] = self._last_lora if clicked.get("lora", bool(setup.lora)) else None
+        changes = {name: value for name, value in wanted.items() if value != getattr(setup, name)}
+        if clicked.get("world_size", current.world_size) != current.world_size:
+            changes["world_size"] = clicked["world_size"]
+        if clicked.get("model", setup.model_name) != setup.model_name:
+            changes["model"] = current.models[clicked["model"]]
+        return changes

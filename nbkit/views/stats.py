@@ -1,0 +1,127 @@
+"""Draw a table of statistics as layers against modules."""
+
+import re
+import textwrap
+
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.collections import PatchCollection
+from matplotlib.colors import Normalize
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch, Rectangle
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from ..errors import SetupError, suggest
+from .figure import Picture, plain, require
+
+MAX_LINES = 60
+COLUMNS = ("norm", "deviation", "abs_max")
+_LAYER = re.compile(r"(?:^|(?<=\.))\d+(?=\.)")
+_NAMES = {"grad": "gradient", "last_grad": "gradient", "fp32": "fp32 master"}
+_MARKS = {  # state: the cell's colour, its marker, the marker's colour
+    "nonfinite": ("#D55E00", "X", "white"),
+    "missing": ("white", "_", "black"),
+    "zero": ("white", "o", "black"),
+}
+_FROZEN = {"hatch": "////", "edgecolor": "#888888", "linewidth": 0}
+
+
+def _cells(table: pd.DataFrame, column: str) -> pd.DataFrame:
+    """Add each parameter's `line`, `layer` (-1 outside the layers), `state` and `value`."""
+    names = [re.sub(r"^base_model\.model\.|(?<=\.)(base_layer|default)\.", "", name) for name in table.parameter]
+    layers = [_LAYER.search(name) for name in names]
+    value = table[column].astype("float64")
+    state = pd.Series("value", table.index).mask(value == 0, "zero").mask(value.isna(), "missing")
+    return table.assign(
+        line=[_LAYER.sub("*", name, count=1) for name in names],
+        layer=[int(found[0]) if found else -1 for found in layers],
+        state=state.mask(table.nonfinite.fillna(0).astype("int64") > 0, "nonfinite"),
+        value=value,
+    )
+
+
+def _finding(cells: pd.DataFrame, what: str, column: str) -> str:
+    bad = cells[cells.state == "nonfinite"]
+    if len(bad) == 1:
+        return f"The {what} of {bad.parameter.iloc[0]} has NaN or infinity"
+    if len(bad):
+        return f"The {what} has NaN or infinity in {len(bad)} of {len(cells)} parameters"
+    if cells.value.isna().all():
+        return f"No parameter has figures for its {what}"
+    trainable = cells[cells.trainable]
+    if missing := (trainable.state == "missing").sum():
+        return f"There is no {what} for {missing} of {len(trainable)} trainable parameters"
+    largest = cells.loc[cells.value.idxmax()]
+    return f"The {what} is finite; its {column} is largest in {largest.parameter}, at {largest.value:.3g}"
+
+
+def _squares(axes: Axes, cells: pd.DataFrame, **style: object) -> None:
+    squares = [Rectangle((x - 0.46, y - 0.44), 0.92, 0.88) for x, y in zip(cells.x, cells.y, strict=True)]
+    axes.add_collection(PatchCollection(squares, **style))  # type: ignore[arg-type]
+
+
+def _draw_values(figure: Picture, axes: Axes, cells: pd.DataFrame, label: str) -> None:
+    powers = np.log10(cells.value.to_numpy())
+    low = np.floor(powers.min())
+    scale = ScalarMappable(Normalize(low, max(np.ceil(powers.max()), low + 1)), colormaps["viridis"])
+    _squares(axes, cells, facecolor=scale.to_rgba(powers), linewidth=0)
+    ticks = {"ticks": MaxNLocator(integer=True), "format": FuncFormatter(lambda power, _: f"{10.0**power:g}")}
+    figure.colorbar(scale, ax=axes, label=f"{label} (log scale)", **ticks)  # type: ignore[arg-type]
+
+
+def stats(table: pd.DataFrame, column: str = "norm") -> Picture:
+    """Draw `Ranks.stats` as layers against modules, with marks for NaN, for a missing tensor, for zero and for frozen.
+
+    The colour is `column`: `"norm"`, `"deviation"` or `"abs_max"`.
+
+    >>> nbkit.plot.stats(ranks.stats("weight"))
+    """
+    require(table, ["parameter", "numel", "trainable", "nonfinite", *COLUMNS], "ranks.stats()")
+    if column not in COLUMNS:
+        raise SetupError(f"column={column!r} cannot be drawn. {suggest(str(column), COLUMNS)}")
+    if table.parameter.duplicated().any():
+        raise SetupError("This table has a parameter twice. Draw each table of `ranks.stats()` by itself.")
+    what = table.attrs.get("what", "tensor")
+    what = _NAMES.get(what, what)
+    cells = _cells(table.reset_index(drop=True), column)
+    finding = _finding(cells, what, column)
+
+    by_line = cells.assign(bad=cells.state == "nonfinite").groupby("line", sort=False)[["bad", "trainable", "numel"]]
+    sums = by_line.sum()
+    chosen = set(sums.sort_values(["bad", "trainable", "numel"], ascending=False).index[:MAX_LINES])
+    lines = [line for line in sums.index if line in chosen]
+    cells = cells[cells.line.isin(chosen)]
+    layers = sorted(cells.layer.unique())
+    cells = cells.assign(x=cells.layer.map(layers.index), y=cells.line.map(lines.index))
+
+    width = 5.6 + min(max(0.2 * len(layers), 2.4), 9)
+    figure = Picture(figsize=(width, max(3, 1.7 + 0.23 * len(lines))), layout="constrained")
+    axes = figure.subplots()
+    if len(valued := cells[cells.state == "value"]):
+        _draw_values(figure, axes, valued, plain(f"{column} of the {what}"))
+    handles: list = []
+    labels = {"nonfinite": "NaN or infinity", "missing": plain(f"no {what}"), "zero": f"{column} is 0"}
+    for state, (fill, marker, ink) in _MARKS.items():
+        marked = cells[cells.state == state]
+        _squares(axes, marked, facecolor=fill, edgecolor="#BBBBBB", linewidth=0.5)
+        if state == "missing":
+            marked = marked[marked.trainable]  # a frozen parameter is expected to have none
+        axes.plot(marked.x, marked.y, marker, color=ink, markersize=6, markeredgewidth=1, zorder=3)
+        key = fill if state == "nonfinite" else ink
+        handles.append(Line2D([], [], marker=marker, color=key, linestyle="", label=labels[state]))
+    _squares(axes, cells[~cells.trainable], facecolor="none", **_FROZEN)
+    handles.append(Patch(facecolor="white", label="frozen", **_FROZEN))  # type: ignore[arg-type]
+
+    ticks = range(0, len(layers), 1 + len(layers) // 18)
+    axes.set_xticks(ticks, [str(layers[x]) if layers[x] >= 0 else "none" for x in ticks], fontsize=8)
+    axes.set_yticks(range(len(lines)), [plain(line[-60:]) for line in lines], fontsize=8)
+    left_out = f" ({len(lines)} of {len(sums)} kinds of parameter)" if len(lines) < len(sums) else ""
+    axes.set(xlim=(-0.5, len(layers) - 0.5), ylim=(len(lines) - 0.5, -0.5), xlabel=f"layer{left_out}")
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+    figure.suptitle(textwrap.fill(plain(finding), int(11 * width)), x=0.01, ha="left", fontsize=11)
+    figure.legend(handles=handles, loc="outside lower center", ncols=4, frameon=False, fontsize=9)
+    return figure
