@@ -149,7 +149,7 @@ def check_stats(ranks, what, tensors, tolerance):
 
 
 def check_against_one_process(ranks, steps=3):
-    """Assert that the table, `gather`, `stats` and some steps agree with the unpartitioned model. Ends after a backward."""
+    """Assert that the table, `gather`, `stats` and some steps agree with one process. Ends after a backward."""
     model = single_process(ranks)
     exact = ranks.setup.dtype == "fp32"
     tolerance = 2e-3 if exact else 0.2

@@ -145,6 +145,17 @@ def tables(ranks):
         report(f"table of {name}, {rows} rows", f"{seconds:.2f} s", f"peak {peak / 2**20:.1f} MiB in the kernel")
 
 
+def stats():
+    """Run this alone with `python tests/bench/bench.py stats`."""
+    with nbkit.launch(nbkit.Setup("HuggingFaceTB/SmolLM2-135M")) as ranks:
+        names = ranks.stats().parameter
+        ranks.gather(names[1])  # imports torch in the kernel
+        measured = median(ranks.stats, 3)
+        gathered = timed(lambda: [ranks.gather(name).norm() for name in names])
+    report(f"gather and norm of SmolLM2-135M, {len(names)} parameters", f"{gathered:.2f} s")
+    report("stats of the same", f"{measured:.2f} s", f"{gathered / measured:.0f}x")
+
+
 def plans():
     setup = nbkit.Setup("llama-3-70b", dtype="bf16")
     for world_size in (64, 640):
@@ -190,7 +201,7 @@ def pinned(ranks):
     ranks.switch(pins=[])
 
 
-if __name__ == "__main__":
+def everything():
     ranks = launches()
     idle(ranks)
     steps(ranks)
@@ -199,4 +210,12 @@ if __name__ == "__main__":
     faults(ranks)
     pinned(ranks)
     tables(ranks)
+    stats()
     plans()
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] == ["stats"]:
+        stats()
+    else:
+        everything()

@@ -72,7 +72,7 @@ def test_the_last_answer_does_not_wait_for_a_stuck_device(monkeypatch):
 @pytest.mark.oldest
 def test_no_collective_refusals_and_stopped_ranks(launch):
     ranks = launch(Setup("tiny-llama", lora=nbkit.Lora()))
-    with pytest.raises(SetupError, match="No parameter has a 'gradient'.*'grad'"):
+    with pytest.raises(SetupError, match=r"No parameter has a 'gradient'.*'grad'"):
         ranks.stats("gradient")
     with pytest.warns(UserWarning, match="keep_weights"):
         assert ranks.stats("change").norm.isna().all()
@@ -81,7 +81,7 @@ def test_no_collective_refusals_and_stopped_ranks(launch):
     calls = ranks.run("dist.group.WORLD._get_sequence_number_for_group()")
     before = {what: ranks.stats(what) for what in ("weight", "grad", "change", "exp_avg")}
     assert ranks.run("dist.group.WORLD._get_sequence_number_for_group()") == calls
-    assert list(before["grad"]) == ["parameter", "numel", "trainable", "norm", "average", "deviation", "abs_max", "zeros", "nonfinite"]
+    assert " ".join(before["grad"]) == "parameter numel trainable norm average deviation abs_max zeros nonfinite"
     assert before["grad"].norm.notna().equals(before["grad"].trainable)
     assert (before["change"].norm > 0).equals(before["change"].trainable)
     assert "The gradient is finite" in nbkit.plot.stats(before["grad"]).texts[0].get_text()

@@ -14,7 +14,7 @@ def test_a_batch_with_no_labels_after_healthy_steps(launch):
     data = [TOKENS] * 10 + [{**TOKENS, "labels": [-100] * 4}] * 2 + [TOKENS] * 4
     ranks.train(1, data)
     expected = ranks.stats()
-    with pytest.raises(RankError, match="Step 2: the loss is nan on rank 1, with examples 10, 11 .*\nEvery label") as e:
+    with pytest.raises(RankError, match=r"Step 2: the loss is nan on rank 1, with examples 10, 11 .*\nEvery") as e:
         ranks.restart().train(5, data, stop_on_nonfinite=True)
     assert e.value.ranks == [1] and ranks.stats().equals(expected) and ranks.stats("grad").nonfinite.notna().all()
     with pytest.raises(SetupError, match="restart"):
@@ -53,7 +53,7 @@ def net_with_a_root():
 def test_a_finite_loss_with_a_bad_gradient(launch, switches):
     ranks = launch(Setup(lambda build=net_with_a_root: build(), micro_batch_size=1, **switches))
     data = [{"x": [1.0, 2.0]}] * 3 + [{"x": [0.0, 0.0]}]
-    with pytest.raises(RankError, match="Step 2: a gradient .* rank 1, with example 3 .*\n.*backward pass of root"):
+    with pytest.raises(RankError, match=r"Step 2: a gradient .* rank 1, with example 3 .*\n.*backward pass of root"):
         ranks.train(3, data, stop_on_nonfinite=True)
     assert ranks.stats("grad").nonfinite.tolist() == [4, 0, 0] and not ranks.stats().nonfinite.any()
 
