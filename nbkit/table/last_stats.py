@@ -11,8 +11,8 @@ from .stats import WHEN, Part
 
 SECONDS = 2.0
 TOO_LATE = (
-    f"a failure stopped the ranks, and they had only {SECONDS:g} s to measure their shards. "
-    "Call `stats` before the line that fails"
+    f"a failure stopped the ranks before they had measured it. They get {SECONDS:g} s for that, and need a GPU that "
+    "still answers. Call `stats` before the line that fails"
 )
 
 

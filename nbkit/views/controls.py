@@ -29,7 +29,7 @@ class Controls:
         )
         self.world_size = widgets.Dropdown(description="World size", style=_LABEL, layout={"width": "135px"})
         self.model = widgets.Dropdown(description="Model", style=_LABEL, layout={"width": "170px"})
-        self.lora = widgets.Checkbox(description="LoRA, and train:", indent=False, layout={"width": "auto"})
+        self.lora = widgets.Checkbox(description="LoRA", indent=False, layout={"width": "auto"})
         self.step = widgets.Checkbox(description="Take one step", indent=False, layout={"width": "auto"})
         self.modules_to_save = widgets.SelectMultiple(rows=3, layout={"width": "150px"})
         self.model.layout.display = None if current.models else "none"
@@ -40,7 +40,7 @@ class Controls:
             getattr(self, name).observe(lambda _, name=name: self._clicked(name), "value")
         first = widgets.HBox([self.stage, self.offload])
         second = widgets.HBox([self.tp, self.world_size, self.model, self.step])
-        adapters = widgets.HBox([self.lora, self.modules_to_save])
+        adapters = widgets.HBox([widgets.VBox([self.lora, widgets.Label("modules_to_save")]), self.modules_to_save])
         self.box = widgets.HBox([widgets.VBox([first, second]), adapters]).add_class("nbkit-controls")
 
     def sync(self, current: Switches | None) -> None:
@@ -66,7 +66,7 @@ class Controls:
             values |= {"model": setup.model_name, "world_size": current.world_size, "modules_to_save": saved}
             self._set(values | {"lora": bool(setup.lora), "step": self.step.value and current.has_stepped}, options)
             self.modules_to_save.disabled = not setup.lora
-            hints = [*current.notes, tp_reason, "" if setup.lora else "The list, modules_to_save, needs LoRA."]
+            hints = [*current.notes, tp_reason, "" if setup.lora else "modules_to_save needs LoRA."]
             self.hint = " ".join(filter(None, hints))
 
     def _set(self, values: dict[str, Any], options: dict[str, list]) -> None:

@@ -29,6 +29,7 @@ _STYLE = """
 .nbkit-controls .widget-hbox {column-gap: 10px; overflow: visible}
 .nbkit-controls .widget-toggle-buttons, .nbkit-controls .widget-toggle-buttons > div {display: flex; flex: none}
 .nbkit-controls .widget-toggle-buttons {flex-direction: row; align-items: center; margin: 0 2px}
+.nbkit-controls .widget-toggle-buttons .widget-label {margin-right: 6px}
 .nbkit-controls .jupyter-button {margin: 1px; padding: 0 8px}
 .nbkit-controls .jupyter-button i:empty {display: none}
 .nbkit-controls .jupyter-button.mod-active {background: #0072B2; color: white; font-weight: bold}
@@ -39,8 +40,9 @@ _STYLE = """
 .nbkit-live .itables_anywidget .dt-layout-row {margin: 2px 0 !important}
 .nbkit-live .itables_anywidget .dt-layout-table > div {overflow-x: auto}
 .nbkit-live .itables_anywidget td {padding: 4px 6px !important; white-space: nowrap; cursor: pointer}
-.nbkit-live .itables_anywidget th {white-space: normal !important}
 .nbkit-live .itables_anywidget .dt-paging-button {padding: 2px 8px !important}
+.nbkit-live .lm-TabBar-tab {flex: 0 1 auto !important; min-width: 90px !important}
+.nbkit-figures .widget-html-content {font-size: 12px; line-height: 1.15}
 .nbkit-stale .widget-tab-contents {opacity: 0.3}
 """
 # A reopened notebook has no widget to show, so this hides the "model not found" that precedes the snapshot.
@@ -143,7 +145,9 @@ class Explorer(widgets.VBox):
         self.parameter.observe(self._parameter_chosen, "value")
         self.slices = widgets.HTML(layout={"max_height": "160px", "overflow": "auto", "flex": "none"})
         self.figures, self.calls, self.histograms = widgets.HTML(), widgets.HTML(), _picture()
-        top = widgets.HBox([self.slices, self.figures], layout={"flex_flow": "row wrap"})
+        top = widgets.HBox(
+            [self.slices, self.figures],
+        ).add_class("nbkit-figures")
         return widgets.VBox([self.parameter, top, self.histograms, self.calls])
 
     def _row_chosen(self, name: str) -> None:
@@ -232,7 +236,7 @@ class Explorer(widgets.VBox):
                 calls += "\nA trainable parameter's gradient shows after a step that follows ranks.keep_gradients()."
         elif name:
             calls = "A plan has no values."
-        self.calls.value = note(calls)
+        self.calls.value = note(calls, "--jp-ui-font-color1")
 
     def _show_state(self, request: int = 0) -> None:
         """Show all that can change while the table stays the same, and then call the views current."""
@@ -240,7 +244,7 @@ class Explorer(widgets.VBox):
         current = self.source.switches()
         if self._controls and request == self._requests:
             self._controls.sync(current)
-            self.hints.value = note(self._controls.hint)
+            self.hints.value = note(self._controls.hint, "--jp-ui-font-color1")
             config = json.dumps(current.config, indent=2) if current else ""
             self.json.value = _code(config) + bullets("What nbkit adjusted", current.adjustments if current else [])
             self.python.value = _code(current.python if current else "")

@@ -9,12 +9,13 @@ from itables.widget import ITable
 from .style import KINDS
 
 MAX_ROWS = 20_000  # the browser gets every row, so a larger table is shown a rank at a time
-# As `format_bytes`. The cells hold numbers, so that they sort by size.
+# As `format_bytes`. The cells hold numbers, so that they sort by size; the device is in the next, hidden column.
 _BYTES = JavascriptFunction(
-    """function (size, type) {
+    """function (size, type, row, cell) {
     if (type !== "display") return size;
     const power = Math.min(Math.floor(Math.log2(Math.max(size, 1)) / 10), 4), scaled = size / 1024 ** power;
-    return scaled.toFixed(power && scaled < 100 ? 1 : 0) + " " + ["B", "KiB", "MiB", "GiB", "TiB"][power];
+    const unit = ["B", "KiB", "MiB", "GiB", "TiB"][power], device = row[cell.col + 1];
+    return `${scaled.toFixed(power && scaled < 100 ? 1 : 0)} ${unit} <b>${device}</b>`;
 }"""
 )
 
@@ -24,7 +25,6 @@ def _cells(rows: pd.DataFrame) -> pd.DataFrame:
     cells = {
         "parameter": rows.parameter.str.removeprefix("base_model.model."),
         "rank": rows.global_rank,
-        "shape": rows.full_shape.map(lambda shape: "×".join(map(str, shape))),
         "start": rows.shard_start,
         "count": rows.shard_numel,
     }
@@ -34,6 +34,7 @@ def _cells(rows: pd.DataFrame) -> pd.DataFrame:
         cells[f"{kind} on"] = rows[f"{kind}_device"].fillna("")
     cells["status"] = rows.status.fillna("")
     cells["trainable"] = rows.trainable
+    cells["shape"] = rows.full_shape.map(lambda shape: "×".join(map(str, shape)))
     cells["TP slice"] = rows.tp_shape.map(lambda shape: "×".join(map(str, shape)))
     cells["local shape"] = rows.local_shape.map(str)
     return pd.DataFrame(cells).reset_index(drop=True)
@@ -54,10 +55,10 @@ class Grid:
             "showIndex": False,
             "select": {"style": "single", "info": False},
             "order": [],
-            "pageLength": 12,
+            "pageLength": 14,
             "autoWidth": False,
             "text_in_header_can_be_selected": False,  # so that a click on a heading sorts
-            "columnDefs": [{"targets": sizes, "render": _BYTES}],
+            "columnDefs": [{"targets": sizes, "render": _BYTES}, {"targets": [i + 1 for i in sizes], "visible": False}],
             "layout": {"topStart": None, "topEnd": None, "bottomStart": "info", "bottomEnd": "paging"},
         }
         self.widget = ITable(cells, classes="display nowrap compact", style="width:100%", **self._options)

@@ -22,10 +22,10 @@ def slices_html(rows: pd.DataFrame) -> str:
     body = []
     for row in rows.head(MAX_RANKS).itertuples():
         size = max(math.prod(row.tp_shape), 1)
-        place = f"margin-left:{100 * row.shard_start / size:.1f}px;width:{100 * row.shard_numel / size:.1f}px"
+        place = f"margin-left:{100 * row.shard_start / size:.1f}%;width:{100 * row.shard_numel / size:.1f}%"
         piece = f'<div style="{place};min-width:{min(row.shard_numel, 1)}px;height:12px;background:'
         piece += f'{rank_colour(row.global_rank)}"></div>'
-        bar = f'<div style="width:100px;background:var(--jp-layout-color2,#ddd)">{piece}</div>'
+        bar = f'<div style="width:72px;background:var(--jp-layout-color2,#ddd)">{piece}</div>'
         span = f"{row.shard_start}:{row.shard_start + row.shard_numel}" if row.shard_numel else "none"
         if split:
             span += f" of TP slice {row.tp_rank}"
@@ -68,9 +68,12 @@ def histograms(values: dict[str, Values | str]) -> Picture | None:
         else:
             axes.bar([low], [found.moments.count], 0.1, color="#555555")
             axes.set(xlim=(low - 1, low + 1), xticks=[low])
+        axes.set(yscale="log", ylim=(0.5, None))  # or one tall bin, as of zeros, hides the rest
+        axes.minorticks_off()
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda count, _: f"{count:g}"))
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.4g}"))
         axes.set_xlabel(plain(what), fontsize=10)
         axes.tick_params(labelsize=8)
         axes.spines[["top", "right"]].set_visible(False)
-    all_axes[0].set_ylabel("elements", fontsize=9)
+    all_axes[0].set_ylabel("elements (log)", fontsize=9)
     return figure

@@ -258,6 +258,7 @@ def test_in_jupyterlab_under_chromium(lab, tmp_path, eventually):
         page.set_default_timeout(90_000)
         page.goto(lab)
         expect(page.locator("#jp-main-statusbar")).to_contain_text("Idle", timeout=90_000)
+        page.add_style_tag(content=".Toastify {display: none}")  # JupyterLab's question about news
         page.locator(".jp-Notebook .cm-content").first.click()
         page.keyboard.press("Control+Enter")
         widget, saved = page.locator(".nbkit-live"), page.locator(".nbkit-saved")
@@ -268,6 +269,8 @@ def test_in_jupyterlab_under_chromium(lab, tmp_path, eventually):
         look_at("Table", "light")
         assert widget.bounding_box()["height"] < page.locator(".jp-WindowedPanel-outer").bounding_box()["height"]
         assert rows.first.bounding_box()["height"] < 30, "a row wraps"
+        expect(rows.first).to_contain_text("64.0 KiB cpu")
+        expect(widget.locator("th", has_text="optimizer")).to_be_in_viewport(ratio=0.99)
 
         widget.locator(".dt-paging-button.last").click()
         expect(rows.last).to_contain_text("lm_head.weight")
@@ -283,6 +286,7 @@ def test_in_jupyterlab_under_chromium(lab, tmp_path, eventually):
         rows.first.locator("td").first.click()
         expect(widget.get_by_text("exp_avg_sq")).to_be_visible()
         expect(widget).not_to_contain_text("Working")
+        expect(widget.locator("img:visible")).to_be_in_viewport(ratio=0.99)
         for tab in ("Parameter", "Partitions"):
             look_at(tab, "light")
         command("apputils:change-theme", theme="JupyterLab Dark")
