@@ -103,7 +103,8 @@ def stats(table: pd.DataFrame, column: str = "norm") -> Picture:
     if len(valued := cells[cells.state == "value"]):
         _draw_values(figure, axes, valued, plain(f"{column} of the {what}"))
     handles: list = []
-    labels = {"nonfinite": "NaN or infinity", "missing": plain(f"no {what}"), "zero": f"{column} is 0"}
+    missing = "not kept" if what == "change" else plain(f"no {what}")  # "no change" would read as zero
+    labels = {"nonfinite": "NaN or infinity", "missing": missing, "zero": f"{column} is 0"}
     for state, (fill, marker, ink) in _MARKS.items():
         marked = cells[cells.state == state]
         _squares(axes, marked, facecolor=fill, edgecolor="#BBBBBB", linewidth=0.5)
