@@ -1,6 +1,7 @@
 """Measure a chat model on this rank's part of the held-out conversations."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -22,10 +23,16 @@ class HeldOut:
     """Score and answer the held-out conversations, which the ranks share out."""
 
     def __init__(
-        self, chats: list[Chat], tokenizer: Any, end_token: str, chat_ids: tuple[int, ...], device: Any
+        self,
+        chats: list[Chat],
+        tokenizer: Any,
+        end_token: str,
+        chat_ids: tuple[int, ...],
+        device: Any,
+        data_ids: Iterable[int] = (),
     ) -> None:
         self._chats, self._tokenizer, self._device = chats, tokenizer, device
-        self._end_token = end_token
+        self._end_token, self._data_ids = end_token, set(data_ids)
         self._end = tokenizer.convert_tokens_to_ids(end_token)
         self._chat_ids = torch.tensor([*chat_ids, self._end], device=device)
         self._ids = [self._encode(render(tokenizer, chat)) for chat in chats]
@@ -104,7 +111,7 @@ class HeldOut:
         ids = ids[: ids.index(self._end)] if stopped else ids
         expected = reference(self._tokenizer, chat, self._end_token)
         expected_ids = self._encode(expected)
-        strays = strays - set(expected_ids)  # reasoning and tool calls have special tokens of their own
+        strays = strays - set(expected_ids) - self._data_ids  # reasoning and tool calls have tokens of their own
         # The overrun starts at the first stray token; failing that, where the reference answer had ended.
         fallback = len(ids) if stopped else len(expected_ids)
         cut = next((at for at, token in enumerate(ids) if token in strays or token >= known), fallback)

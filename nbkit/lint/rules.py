@@ -14,20 +14,33 @@ TOTAL, MICRO, STEPS = BATCH_KEYS
 GATHER = "zero_optimization.stage3_gather_16bit_weights_on_model_save"
 # Where the Trainer fills "auto", each with a value that it might put there.
 TRAINER_FILLS = {
-    **dict.fromkeys([*BATCH_KEYS, "gradient_clipping", "steps_per_print"], 1),
-    **{"fp16.enabled": False, "bf16.enabled": True, "optimizer.params.betas": [0.9, 0.999]},
-    **{f"optimizer.params.{name}": 0.1 for name in ("lr", "eps", "weight_decay")},
-    **{f"scheduler.params.{n}": 1 for n in ("warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps")},
-    **{
-        f"zero_optimization.{name}": 1000
-        for name in ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")
-    },
+    TOTAL: 1,
+    MICRO: 1,
+    STEPS: 1,
+    "gradient_clipping": 1,
+    "steps_per_print": 1,
+    "fp16.enabled": False,
+    "bf16.enabled": True,
+    "optimizer.params.betas": [0.9, 0.999],
+    "optimizer.params.lr": 0.1,
+    "optimizer.params.eps": 0.1,
+    "optimizer.params.weight_decay": 0.1,
+    "scheduler.params.warmup_min_lr": 1,
+    "scheduler.params.warmup_max_lr": 1,
+    "scheduler.params.warmup_num_steps": 1,
+    "scheduler.params.total_num_steps": 1,
+    "zero_optimization.reduce_bucket_size": 1000,
+    "zero_optimization.stage3_prefetch_bucket_size": 1000,
+    "zero_optimization.stage3_param_persistence_threshold": 1000,
 }
 # Where accelerate fills it from the options of `accelerate launch`, with what it takes if there is none.
 LAUNCHER_FILLS = {
     "zero_optimization.stage": 2,
     GATHER: False,
-    **{f"zero_optimization.offload_{w}.{n}": "none" for w in ("optimizer", "param") for n in ("device", "nvme_path")},
+    "zero_optimization.offload_optimizer.device": "none",
+    "zero_optimization.offload_optimizer.nvme_path": "none",
+    "zero_optimization.offload_param.device": "none",
+    "zero_optimization.offload_param.nvme_path": "none",
 }
 
 
@@ -112,7 +125,9 @@ def stages(config: dict, zero: dict[str, Any], world_size: int | None) -> Iterat
         offload = zero[name] or {"device": "none"}
         if offload["device"] == "none":
             if given.get(name) and "device" not in given[name]:
-                yield about(f"{name}.device", "warning", 'With no valid device nothing is offloaded. Write "cpu".')
+                yield about(
+                    f"{name}.device", "warning", 'With no valid device nothing is offloaded. Write "cpu" to offload.'
+                )
         elif config_rules.ignores_offload(what, stage):
             message = f"Stage {stage} ignores this offload: it needs {config_rules.stages_that_offload(what)}."
             yield about(name if name in given else old_name, "warning", message)
@@ -121,10 +136,8 @@ def stages(config: dict, zero: dict[str, Any], world_size: int | None) -> Iterat
         elif offload["device"] == "nvme" and not offload["nvme_path"]:
             yield about(f"{name}.nvme_path", "error", "Offload to NVMe needs the path of a folder on that drive.")
     if stage < 3:
-        for name, value in given.items():
-            off = 1 if name.endswith("size") else False
-            if name.startswith(("zero_quantized", "zero_hpz")) and value != off:
-                yield about(name, "warning", f"ZeRO++ needs stage 3: stage {stage} ignores this.")
+        for name in config_rules.zero_plus_plus_keys(given):
+            yield about(name, "warning", f"ZeRO++ needs stage 3: stage {stage} ignores this.")
         if idle := [name for name in given if name.startswith("stage3_") and "gather" not in name]:
             yield about(idle[0], "note", f"Stage {stage} ignores {', '.join(idle)}.")
     elif world_size and not config_rules.hpz_fits(zero["zero_hpz_partition_size"], world_size):

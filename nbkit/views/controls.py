@@ -7,7 +7,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from ..config.setup import Lora
+from ..config.lora import Lora
 from .choices import make_way, tp_sizes
 from .source import Switches
 

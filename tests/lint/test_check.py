@@ -11,6 +11,7 @@ from packaging.version import Version
 
 import nbkit
 from nbkit import Setup, SetupError, check
+from nbkit.engines.deepspeed import accelerate_file
 from nbkit.engines.deepspeed.config_file import leaves, load, put
 from nbkit.lint import checking, rules
 
@@ -294,6 +295,30 @@ def test_yaml_gives_the_config_that_accelerate_makes(ranks, tmp_path, settings, 
     assert findings(path) == []
 
 
+def accelerates_variables(path):
+    """Return the variables that `accelerate launch --config_file` gives a script, without starting anything."""
+    from unittest import mock
+
+    from accelerate.commands import launch
+    from accelerate.utils import launch as environment
+
+    found = {}
+    with (
+        mock.patch.object(launch, "deepspeed_launcher", lambda a: found.update(launch.prepare_deepspeed_cmd_env(a)[1])),
+        mock.patch.object(environment, "is_port_in_use", lambda port: False),
+    ):
+        launch.launch_command(launch.launch_command_parser().parse_args(["--config_file", path, "script.py"]))
+    return {name: value for name, value in found.items() if name.startswith("ACCELERATE_")}
+
+
+def test_a_script_gets_the_variables_that_accelerate_gives_it(ranks, tmp_path):
+    inline = {"zero_stage": 3, "zero3_init_flag": True, "offload_param_device": "CPU", "gradient_clipping": 0.5}
+    for inner, more in [(inline, "mixed_precision: bf16"), ({"deepspeed_config_file": "ds.json"}, "debug: true")]:
+        source = load(path := write_yaml(tmp_path, inner, more))
+        ours = accelerate_file.environment(source.launcher, source.named_file and str(source.named_file))
+        assert ours == ranks.run(accelerates_variables, str(path), on=0)[0]
+
+
 def test_accelerate_loses_the_nvme_path(ranks, tmp_path):
     settings = {"zero_stage": 3, "zero3_save_16bit_model": True, "offload_param_device": "nvme"}
     path = write_yaml(tmp_path, settings | {"offload_param_nvme_path": "/drive"})
@@ -387,22 +412,43 @@ def test_no_values_hide_a_fault(ranks, top, zero):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"Zero_Optimisation": {"stage": 1}}, 'Write "zero_optimization"'),
-        ({"offload_optimizer": {}}, 'Move it into "zero_optimization"'),
-        ({"dump_state": "False,"}, "dump_state: 'False,' is text"),
-        ({"zero_optimization": {"stage3_max_live_parameters": "auto"}}, 'does not fill "auto" at zero_optimization'),
+        ({"zero_optimization": {"overlap_com": True}}, 'Write "overlap_comm"'),
+        ({"steps_per_print": 0}, "divides by 0"),
+        ({"dump_state": "auto"}, 'does not fill "auto" at dump_state'),
+        ({"zero_optimization": {"offload_param": {"device": "nvme"}}}, "no nvme_path"),
     ],
 )
-def test_a_launch_refuses_what_would_be_ignored_and_keeps_the_ranks(ranks, config, message):
+def test_a_launch_refuses_what_cannot_run_and_keeps_the_ranks(ranks, config, message):
     pids = ranks.run("__import__('os').getpid()")
     with pytest.raises(SetupError, match=message):
         ranks.switch(model="tiny-llama", deepspeed=config)
     assert ranks.run("__import__('os').getpid()") == pids
 
 
-def test_a_launch_warns_of_a_key_that_may_be_another_programs(launch):
-    with pytest.warns(UserWarning, match="ignores these keys of the config: mystery$"):
-        launch(Setup("tiny-llama", deepspeed={"mystery": "auto", "_comment": "fine"}), 1)
+def test_a_launch_warns_of_keys_without_effect_and_does_not_apply_its_advice(launch):
+    given = {"mystery": "auto", "_comment": "fine", "offload_optimizer": CPU, "gradient_cliping": 5}
+    with pytest.warns(UserWarning, match=r"(?s)mystery.*offload_optimizer.*changes the run") as said:
+        ranks = launch(Setup("tiny-llama", deepspeed=given | config()), 1)
+    assert "_comment" not in str(said[-1].message)
+    assert ranks.run("engine.zero_cpu_offload(), engine.gradient_clipping()") == [(False, 1.0)]
+
+
+def test_a_frameworks_keys_get_one_warning_and_no_advice():
+    theirs = {f"layer_option_{number}": 1 for number in range(9)} | {"partition_activations": True}
+    found = {row.key: row.message for row in findings(config(gradient_cliping=1, **theirs))}
+    assert found.keys() == {"", "gradient_cliping"} and "10 keys" in found[""] and "Move" not in found[""]
+
+
+def test_a_recipe_is_followed_to_its_config(tmp_path):
+    (tmp_path / "ds.json").write_text(json.dumps(config(gradient_cliping=1)))
+    (tmp_path / "recipe.yaml").write_text("stage: sft\nbf16: true\ndeepspeed: ds.json\n")
+    assert check(tmp_path / "recipe.yaml").key.tolist() == ["gradient_cliping", "deepspeed"]
+
+
+def test_a_setting_that_accelerate_ignores_is_a_warning_in_a_plan(tmp_path):
+    with pytest.warns(UserWarning, match="accelerate ignores zero_stag"):
+        table = nbkit.plan(Setup("tiny-llama", deepspeed=write_yaml(tmp_path, {"zero_stag": 3})), 2)
+    assert set(table.stage) == {2}
 
 
 def test_a_launch_from_accelerates_yaml(launch, tmp_path):
