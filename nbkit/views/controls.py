@@ -54,7 +54,7 @@ class Controls:
             self.current, setup = current, current.setup
             saved = (setup.lora.modules_to_save or ()) if setup.lora else ()
             tps, tp_reason = tp_sizes(current)
-            options = {
+            options: dict[str, list] = {
                 "model": list(current.models) or [setup.model_name],
                 "stage": [0, 1, 2, 3],
                 "offload": ["none", "optimizer", "parameters", "both"],
@@ -93,7 +93,7 @@ class Controls:
     def changes(self, clicked: dict[str, Any], current: Switches) -> dict[str, Any]:
         """Return the arguments of `switch` for these values of the controls."""
         setup = current.setup
-        wanted = {name: clicked[name] for name in ("stage", "offload", "tp") if name in clicked}
+        wanted: dict[str, Any] = {name: clicked[name] for name in ("stage", "offload", "tp") if name in clicked}
         self._last_lora = setup.lora or self._last_lora
         if "modules_to_save" in clicked:
             self._last_lora = dataclasses.replace(self._last_lora, modules_to_save=clicked["modules_to_save"])

@@ -109,7 +109,7 @@ class Explorer(widgets.VBox):
         self._show_table()
         self._show_state()
         self._follower: object = self._source_changed  # the source holds it only weakly
-        source.follow(self._follower)  # type: ignore[arg-type]
+        source.follow(self._follower)
 
     def _table_view(self) -> widgets.Widget:
         self.filter = widgets.Text(placeholder="filter by name or status", layout={"width": "240px"})
