@@ -130,7 +130,7 @@ def test_modules_to_save_the_filter_and_the_python_on_live_ranks(ranks):
     assert "Showing" not in explorer.status.value
     ranks.train(2)
     explorer.wait()
-    assert text(explorer.status) == "Showing tiny-qwen2, stage 1, 2 ranks (after step 2)"
+    assert text(explorer.status) == "Showing tiny-qwen2, stage 1, fp32, 2 ranks (after step 2)"
     assert (explorer.stage.value, explorer.lora.value) == (1, False) and explorer.table.equals(ranks.partitions())
     ranks.close()
     explorer.wait()
@@ -141,10 +141,10 @@ def test_the_last_click_stands_and_the_other_controls_give_way(source):
     explorer = show(source)
     assert explorer.tp.options == (1, 2, 4)
     for control, value, shown in [
-        (explorer.tp, 4, "stage 3, TP 4, 4 ranksTP 4 does not divide 2 ranks"),
-        (explorer.world_size, 3, "stage 3, 3 ranksTP 4 does not divide 3 ranks"),
+        (explorer.tp, 4, "stage 3, TP 4, fp32, 4 ranksTP 4 does not divide 2 ranks"),
+        (explorer.world_size, 3, "stage 3, fp32, 3 ranksTP 4 does not divide 3 ranks"),
         (explorer.offload, "both", "stage 3, offload both"),
-        (explorer.stage, 2, "stage 2, offload optimizer, 3 ranksOffloading the parameters needs stage 3"),
+        (explorer.stage, 2, "stage 2, offload optimizer, fp32, 3 ranksOffloading the parameters needs stage 3"),
         (explorer.offload, "parameters", "stage 3, offload parameters"),
     ]:
         control.value = value
@@ -281,7 +281,7 @@ def test_in_jupyterlab_under_chromium(lab, tmp_path, eventually):
         for choice in "102":
             stage.get_by_role("button", name=choice).click()
         widget.get_by_text("Take one step").click()
-        expect(widget).to_contain_text("Showing tiny-qwen2, stage 2, 2 ranks (after step 1)", timeout=90_000)
+        expect(widget).to_contain_text("Showing tiny-qwen2, stage 2, fp32, 2 ranks (after step 1)", timeout=90_000)
         expect(rows.first).to_contain_text("32768")  # all of the embedding is one rank's now
         rows.first.locator("td").first.click()
         expect(widget.get_by_text("exp_avg_sq")).to_be_visible()
@@ -297,7 +297,7 @@ def test_in_jupyterlab_under_chromium(lab, tmp_path, eventually):
 
         page.locator(".jp-Notebook .cm-content").last.click()
         page.keyboard.press("Control+Enter")
-        last = "tiny-qwen2, stage 1, offload optimizer, 2 ranks"
+        last = "tiny-qwen2, stage 1, offload optimizer, fp32, 2 ranks"
         expect(widget).to_contain_text(f"Showing {last}", timeout=90_000)
         expect(saved).to_contain_text(last)
 
@@ -323,7 +323,7 @@ def test_a_model_too_large_to_run_is_shown_as_a_plan(built_in):
     if built_in:
         explorer.model.value, explorer.world_size.value = "llama-7b", 128
         explorer.wait()
-        assert text(explorer.status) == "Showing llama-7b, stage 1, 128 ranks, plan"
+        assert text(explorer.status) == "Showing llama-7b, stage 1, fp32, 128 ranks, plan"
         assert len(explorer.grid.rows) == len(explorer.table) / 128  # too many rows to send at once
         exec(text(explorer.python), variables := {})
         pd.testing.assert_frame_equal(variables["table"], explorer.table)
