@@ -67,7 +67,8 @@ class Collator:
             way_out = "For data of another form, pass a function that makes the batch as collate=."
             raise SetupError(" ".join([f"The examples give no {lack}.", *self.notes.values(), way_out]))
         labels = batch.get("labels")
-        if self._causal and labels is not None and (labels[:, 1:] == IGNORED).all():
+        needs_labels = self._causal and not self._options.allow_unlabelled
+        if needs_labels and labels is not None and (labels[:, 1:] == IGNORED).all():
             why = self.notes.get("answer", "Drop the examples that have no answer.")
             raise SetupError(f"No token in a batch of {len(labels)} examples has a label, so its loss is NaN. {why}")
 

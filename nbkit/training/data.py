@@ -26,6 +26,7 @@ class DataOptions:
     seq_len: int | None = None
     answer_only: bool | None = None  # None: as in TRL, only for rows with a prompt and a completion
     collate: Callable[[list], Mapping[str, Any]] | None = None
+    allow_unlabelled: bool = False  # for `stop_on_nonfinite`, which then names the step, the rank and the examples
 
 
 @dataclass(eq=False)

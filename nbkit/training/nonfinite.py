@@ -1,6 +1,7 @@
 """Take a step of `train` that stops before the update if a loss or a gradient is not finite, and find where."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from ..engines.deepspeed import gradients
 from ..engines.deepspeed.optimizers import elements, optimizer_ranges
 from ..runtime.rank.namespace import NAMESPACE
 from . import step as stepping
+from .data import DataOptions
 from .stop import Origin, Stop
 
 __tracebackhide__ = True
@@ -156,10 +158,10 @@ def _on_any_rank(flag: bool) -> bool:
     return count.item() > 0
 
 
-def step(*arguments: Any) -> Any:
+def step(examples: list[list[list]] | None, options: DataOptions, tp: int) -> Any:
     """Return what `step.step` does with these arguments, or a `Stop` on every rank."""
     try:
         with _Watch(NAMESPACE["engine"]).installed():
-            return stepping.step(*arguments)
+            return stepping.step(examples, dataclasses.replace(options, allow_unlabelled=True), tp)
     except _Stopped as stopped:
         return stopped.args[0]

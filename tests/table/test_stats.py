@@ -48,7 +48,10 @@ def test_awkward_tensors_in_small_chunks(monkeypatch):
 
 def test_a_sparse_scaled_gradient():
     (shard,) = shards_of(weight=torch.zeros(4))
-    shard.tensors["grad"], shard.grad_scale = torch.sparse_coo_tensor([[1, 1]], [8.0, 16.0], [4]), 8.0
+    shard.tensors["grad"], shard.grad_scale = (
+        torch.sparse_coo_tensor([[1, 1]], [8.0, 16.0], [4], check_invariants=True),
+        8.0,
+    )
     expected = reference.figures_of(torch.tensor([0, 3.0, 0, 0]))
     assert table_of([shard], "grad")[0].loc["weight"].tolist()[2:] == pytest.approx(expected)
     assert measure.histogram(shard, "grad", 0, 3, 3) == [3, 0, 1]
