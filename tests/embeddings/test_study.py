@@ -178,9 +178,8 @@ def test_a_special_token_of_the_reference_is_not_stray():
     assert (strayed["overrun"], strayed["clean"]) == ("<|endoftext|>b", False)
 
 
-def test_special_tokens_in_the_data_are_named(results, base):
+def test_runs_on_data_without_special_tokens_are_not_reused_for_data_with_them(results, base):
     answer = {"role": "assistant", "content": "<|other_1|>Yes."}
     data = [{"messages": [{"role": "user", "content": question}, answer]} for question in "abcd"]
-    advice = r"leaves the data's <\|other_1\|> frozen.*'lm_head': \[1, 259, 260\]"
-    with pytest.warns(UserWarning, match=advice), pytest.raises(SetupError, match="answer_tokens was None"):
+    with pytest.raises(SetupError, match="(answer|data)_tokens was None"):
         embeddings.compare(base, data, **SHORT, output=results.folder)

@@ -201,6 +201,11 @@ class Resolved:
             default = {"type": "AdamW", "params.lr": learning_rate(self._setup), "params.weight_decay": 0.0}
             for key, value in default.items():
                 self._set(f"optimizer.{key}", value, "the config names no optimizer, so it is the Trainer's")
+        elif self._get("optimizer.type") is None:
+            raise SetupError(
+                'DeepSpeed builds no optimizer from the config\'s "optimizer" section, since it has no "type". '
+                'Add one, such as "AdamW", or delete the section.'
+            )
         for key, value in {"betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.0}.items():
             self._fill(f"optimizer.params.{key}", value)
         is_adam = str(self._get("optimizer.type")).lower() in ("adam", "adamw")
