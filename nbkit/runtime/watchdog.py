@@ -47,7 +47,7 @@ class Refusal(Exception):
 
 class Watchdog:
     def __init__(self, pool: Pool, idents: list[int], console: Console, joining: bool = False) -> None:
-        """With `joining`, the call forms the process group, which no rank can finish once one has failed."""
+        """Prepare for one call. With `joining` it forms the process group, which fails as soon as one rank does."""
         self._pool, self._idents, self._console, self._joining = pool, idents, console, joining
         self._ranks = range(len(idents))
         self._requests: list[Any] = []

@@ -9,7 +9,7 @@ from ..engines import Shard
 from . import measure
 from .stats import WHEN, Part
 
-SECONDS = 2.0
+SECONDS = 1.0  # with the watchdog's own time, a stuck cell is still explained within 3 s
 TOO_LATE = (
     f"a failure stopped the ranks before they had measured it. They get {SECONDS:g} s for that, and need a GPU that "
     "still answers. Call `stats` before the line that fails"

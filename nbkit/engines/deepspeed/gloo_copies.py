@@ -45,7 +45,10 @@ def install() -> None:
 
 
 def patch_reduce_scatter() -> None:
-    """Its own staging copies the input back last, over stage 3's reduced gradients, which are a view of the input."""
+    """Give DeepSpeed's reduce-scatter a copy of its input.
+
+    Its own staging copies the input back last, over stage 3's reduced gradients, which are a view of that input.
+    """
     from deepspeed.comm.torch import TorchBackend
 
     scatter = TorchBackend.reduce_scatter_tensor
