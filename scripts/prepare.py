@@ -46,7 +46,7 @@ def check_machine() -> None:
             raise SystemExit("Training on this machine does not match one plain process.")
         used = sum(process.memory_full_info().pss for process in psutil.Process().children(recursive=True))
     cores, free = resources.usable_cores(), format_bytes(resources.free_memory())
-    print(f"{cores} cores and {free} are free; these ranks and their parent took {format_bytes(used)}.")
+    print(f"{cores} cores and {free} are free; these ranks and their fork server took {format_bytes(used)}.")
     print(f"docs/workshop.md has what each notebook needs. Attendees set NBKIT_CACHE={cache_root()}")
 
 
