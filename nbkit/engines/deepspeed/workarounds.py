@@ -13,6 +13,7 @@ import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime import engine as engine_module
+from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 from deepspeed.runtime.zero import GatheredParameters, parameter_offload
 
@@ -109,12 +110,12 @@ def repair(engine: Any, setup: Setup, adjustments: list[str]) -> None:
     """Patch three DeepSpeed bugs at stage 0 in fp16 or bf16: the dummy step, the TP norm and the loss scale."""
     if setup.stage != 0 or setup.dtype == "fp32":
         return
-    if isinstance(engine.optimizer, FP16_UnfusedOptimizer):
+    if isinstance(engine.optimizer, FP16_UnfusedOptimizer | FP16_Optimizer):
         _undo_dummy_step(engine.optimizer)
         adjustments.append("The dummy optimizer step that stage 0 takes at start-up in 16 bits is undone.")
-        if setup.tp > 1:
-            _mark_split_gradients(engine.optimizer)
-            adjustments.append("Gradients are marked as split by TP, or stage 0 clips by one rank's norm.")
+    if isinstance(engine.optimizer, FP16_UnfusedOptimizer) and setup.tp > 1:
+        _mark_split_gradients(engine.optimizer)
+        adjustments.append("Gradients are marked as split by TP, or stage 0 clips by one rank's norm.")
     if setup.dtype == "fp16":
         _allow_fp16_in_backward(engine)
     # Up to 0.17, the engine leaves the backward pass to its optimizer, which scales the loss.
@@ -130,7 +131,11 @@ def _pairs(optimizer: Any) -> Iterator[tuple[Any, Any]]:
 
 def _undo_dummy_step(optimizer: Any) -> None:
     optimizer.optimizer.state.clear()
-    for weight, master in _pairs(optimizer):
+    if isinstance(optimizer, FP16_Optimizer):
+        pairs = list(zip(optimizer.fp16_groups_flat, optimizer.fp32_groups_flat, strict=True))
+    else:
+        pairs = list(_pairs(optimizer))
+    for weight, master in pairs:
         master.data.copy_(weight.data)  # weight decay has moved it
 
 
