@@ -118,7 +118,7 @@ def test_a_name_error_after_a_switch_says_the_ranks_are_fresh(ranks):
         ({"world_size": 0}, "world_size=0"),
         ({"world_size": 10**6}, "1000000 ranks need at least"),
         ({"model": GPT2Config(n_embd=12288, n_head=96, n_layer=96)}, r"2 ranks need at least 2.\d TiB .* is free"),
-        ({"deepspeed": {"bf16": {"loss_scale": 0}}}, r"loss_scale(=0: Extra inputs|: DeepSpeed ignores this key here)"),
+        ({"deepspeed": {"zero_optimization": {"sub_group_size": -1}}}, "sub_group_size.*greater than or equal to 0"),
         ({"deepspeed": {"optimizer": {"type": "Adamm"}}}, "'Adamm', which is unknown.*'Adam'"),
         ({"deepspeed": {"optimizer": {"type": "Adam", "params": {"beta": 1}}}}, "not valid.*'beta'"),
         ({"deepspeed": {"scheduler": {"type": "WarmupDecayLR", "params": {}}}}, "not valid.*total_num_steps"),
