@@ -181,5 +181,5 @@ def test_a_special_token_of_the_reference_is_not_stray():
 def test_runs_on_data_without_special_tokens_are_not_reused_for_data_with_them(results, base):
     answer = {"role": "assistant", "content": "<|other_1|>Yes."}
     data = [{"messages": [{"role": "user", "content": question}, answer]} for question in "abcd"]
-    with pytest.raises(SetupError, match="(answer|data)_tokens was None"):
+    with pytest.raises(SetupError, match=r"(answer|data)_tokens was None"):
         embeddings.compare(base, data, **SHORT, output=results.folder)
