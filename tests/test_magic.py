@@ -65,6 +65,7 @@ def test_it_talks_to_the_newest_open_ranks_and_says_when_they_change(cell, launc
         cell("", "pass")
 
 
+@pytest.mark.slow
 def test_an_explorers_ranks_serve_only_a_user_who_has_launched_none(cell, launch, capsys):
     with explore(Setup("tiny-llama")).ranks:
         cell("--pull world_size", "pass")

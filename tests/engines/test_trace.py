@@ -21,6 +21,7 @@ classes = [torch.nn.Parameter, deepspeed.DeepSpeedEngine, PartitionedParameterCo
 
 
 @pytest.mark.parametrize(("world_size", "changes"), [(3, {}), (4, {"tp": 2, "dtype": "bf16", "lora": nbkit.Lora()})])
+@pytest.mark.slow
 def test_bytes_are_those_of_the_collectives_that_ran(launch, world_size, changes):
     ranks = launch(Setup("tiny-qwen2", **changes), world_size)
     ranks.train(2)

@@ -160,6 +160,7 @@ def plain_deepspeed_fails(config):
 
 
 @pytest.mark.parametrize(("config", "expected"), CASES, ids=[expected[0] if expected else "" for _, expected in CASES])
+@pytest.mark.slow
 def test_a_finding_is_an_error_just_where_deepspeed_fails(ranks, config, expected):
     if IS_OLDER and "torch_autocast" in config:
         pytest.skip("an older DeepSpeed gets as far as quantizing, which needs CUDA")

@@ -260,6 +260,7 @@ def test_resuming_on_another_number_of_ranks(launch, tmp_path, stage, then):
     ],
     ids=["nbkit's verdict", "gloo's timeout"],
 )
+@pytest.mark.slow
 def test_a_bare_hang_lists_each_candidate(ranks, tmp_path, code):
     with pytest.raises(nbkit.RankError) as failure:
         run(ranks, code, tmp_path)

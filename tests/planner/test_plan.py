@@ -35,6 +35,7 @@ def test_the_numbers_in_the_reports():
 
 
 @pytest.mark.parametrize(("stage", "gigabytes"), [(0, 120), (1, 31.4), (2, 16.6), (3, 1.88)])
+@pytest.mark.slow
 def test_the_zero_papers_figure_1(stage, gigabytes):
     """Rajbhandari et al. 2020: 7.5 billion parameters on 64 ranks, with mixed-precision Adam."""
 

@@ -19,9 +19,9 @@ QUICK = [
     (2, {"stage": 0}),
     (3, {"stage": 2, "deepspeed": ROUND_ROBIN}),
     (3, {"stage": 3, "model": "tied"}),
-    (4, {"stage": 3, "tp": 2, "lora": HEAD}),
 ]
 SLOW = [
+    (4, {"stage": 3, "tp": 2, "lora": HEAD}),
     (2, {"stage": 0, "tp": 2, "dtype": "bf16", "model": "tied", "lora": BOTH}),
     (2, {"stage": 0, "dtype": "fp16"}),
     (2, {"stage": 1, "offload": "optimizer", "model": "tied"}),

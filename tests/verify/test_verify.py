@@ -34,6 +34,7 @@ def test_supported_switches_pass(launch, world_size, changes):
 
 
 @pytest.mark.oldest
+@pytest.mark.slow
 def test_the_users_ranks_stay_as_they_were(ranks):
     losses = ranks.train(2, TEXTS).loss.tolist()
     ranks.restart().train(1, TEXTS)

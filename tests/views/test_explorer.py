@@ -103,6 +103,7 @@ def test_quick_clicks_end_on_the_last_choice(source):
     assert all(bytes(picture.value).startswith(b"\x89PNG") for picture in explorer.pictures)
 
 
+@pytest.mark.slow
 def test_modules_to_save_the_filter_and_the_python_on_live_ranks(ranks):
     explorer = nbkit.explore(ranks)
     assert explorer.ranks is ranks
