@@ -39,7 +39,7 @@ Helper = Callable[[], World]  # starts the helper rank at its first call
 MAX_CACHED_MODELS = 32
 # Each key starts with the pool's folder, since another fork server may have other releases or another hub cache.
 _models: dict[tuple, ModelInfo] = {}
-_ignored_keys: dict[tuple, list[str]] = {}  # by config
+_config_warnings: dict[tuple, list[str]] = {}  # by config
 _fetched: set[tuple] = set()  # the models whose weights are on the hosts
 
 
@@ -110,11 +110,11 @@ def _with_setup(spec: LaunchSpec, setup: Setup, helper: Helper, replaced: Sequen
         _check_gpu_memory(spec, memory.gpu_bytes(model, setup, resolved.config, size))
     if setup.deepspeed is not None:
         config_key = (*where, pickle.dumps(resolved.config))
-        if config_key not in _ignored_keys:
-            _ignored_keys[config_key] = helper().call(config_check.check_config, resolved.config)[0]
+        if config_key not in _config_warnings:
+            _config_warnings[config_key] = helper().call(config_check.check_config, resolved.config)[0]
         if any(offload_device(resolved.config["zero_optimization"], what) == "nvme" for what in OFFLOAD_KEYS):
             helper().call(config_check.check_nvme_paths, resolved.config)
-        for sentence in _ignored_keys[config_key]:
+        for sentence in _config_warnings[config_key]:
             warnings.warn(sentence, stacklevel=4)
     if isinstance(setup.source, str) and (*where, model_key) not in _fetched:
         helper().call(download.fetch_weights, setup)

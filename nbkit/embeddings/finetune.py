@@ -21,7 +21,8 @@ from ..config.setup import Lora
 from ..engines.deepspeed import workarounds
 from ..engines.deepspeed.build import quiet
 from ..errors import SetupError
-from ..models.build import DTYPES, add_lora
+from ..models.adapters import add_lora
+from ..models.build import DTYPES
 from ..runtime.rank.namespace import NAMESPACE
 from ..table import rows as table_rows
 from .chat_format import sft_arguments, tokenizer_for

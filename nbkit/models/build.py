@@ -12,11 +12,10 @@ from ..config.setup import Setup
 from ..engines.deepspeed import zero_init
 from ..errors import SetupError
 from ..runtime.rank.namespace import NAMESPACE
-from .adapters import add_lora, without_peft
+from .adapters import add_lora
 from .architecture import from_config, model_class, model_config
 from .tokenizer import load_tokenizer
 
-__all__ = ["DTYPES", "add_lora", "grow_embeddings", "has_weights", "make_model", "seed_from", "without_peft"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 

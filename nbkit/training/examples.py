@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from ..errors import SetupError
-from ..models.build import without_peft
+from ..models.adapters import without_peft
 from .chats import Conversation, common_prefix, messages_in, take_template_options
 from .data import DataOptions
 

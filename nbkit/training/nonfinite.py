@@ -15,10 +15,10 @@ from ..engines.deepspeed.optimizers import elements, optimizer_ranges
 from ..runtime.rank.namespace import NAMESPACE
 from . import step as stepping
 from .data import DataOptions
+from .examples import IGNORED
 from .stop import Origin, Stop
 
 __tracebackhide__ = True
-IGNORED_LABEL = -100
 
 
 class _Stopped(Exception):
@@ -53,7 +53,7 @@ def _all_masked(labels: object) -> bool:
     if not isinstance(labels, torch.Tensor):
         return False
     counted = labels[..., 1:] if labels.dim() > 1 and labels.shape[-1] > 1 else labels
-    return bool((counted == IGNORED_LABEL).all())
+    return bool((counted == IGNORED).all())
 
 
 class _Watch:

@@ -9,7 +9,7 @@ import torch
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 from deepspeed.runtime.utils import clip_grad_norm_
 
-from ..engines.deepspeed import half_steps
+from ..engines.deepspeed import gradients, half_steps
 from ..errors import SetupError
 from ..runtime.rank.collectives import finish_collectives
 from ..runtime.rank.namespace import NAMESPACE
@@ -54,7 +54,7 @@ def _scale_of_the_norm(optimizer: Any) -> float:
     """Return the loss scale if the optimizer keeps a scaled gradient norm, as stage 0's unfused one does; else 1."""
     if not isinstance(optimizer, FP16_UnfusedOptimizer):
         return 1.0
-    return getattr(optimizer, "loss_scale_config", optimizer).cur_scale  # older releases keep it on the optimizer
+    return gradients.scale_owner(optimizer).cur_scale
 
 
 def step(examples: list[list[list]] | None, options: DataOptions, tp: int) -> tuple[float, float, float, Notes]:

@@ -1,7 +1,6 @@
 """Note when an engine's gradients are complete, and keep a copy past the step that clears them."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from deepspeed.runtime.zero import stage3
 
 from ...table.rows import unscaled
-from . import gradients
+from . import gradients, versions
 from .optimizers import elements, optimizer_ranges
 
 __tracebackhide__ = True
@@ -30,7 +29,7 @@ def watch(engine_class: Any) -> None:
     engine_class.allreduce_gradients = allreduce_gradients
     engine_class.step = _clearing(engine_class.step)
     engine_class.zero_grad = _clearing(engine_class.zero_grad)
-    if "_offload_boundary_param_ids" not in inspect.getsource(stage3):
+    if not versions.lists_written_gradients():
         _record_written_ids(stage3.DeepSpeedZeroOptimizer_Stage3)
 
 

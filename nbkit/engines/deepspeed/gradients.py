@@ -1,6 +1,7 @@
 """Record which engines' gradients are complete, and the copies that were kept. `gradient_hooks` writes both."""
 
 import weakref
+from typing import Any
 
 import torch
 from deepspeed import DeepSpeedEngine
@@ -11,12 +12,16 @@ complete: weakref.WeakSet[DeepSpeedEngine] = weakref.WeakSet()
 kept: weakref.WeakKeyDictionary[DeepSpeedEngine, dict[int, torch.Tensor]] = weakref.WeakKeyDictionary()
 
 
+def scale_owner(optimizer: Any) -> Any:
+    """Return the object that has fp16's `cur_scale`. Up to 0.18.4, that is the optimizer itself."""
+    return getattr(optimizer, "loss_scale_config", optimizer)
+
+
 def loss_scale(engine: DeepSpeedEngine) -> float:
     """Return the factor by which fp16 training has scaled the gradients in the engine's buffers."""
     if scaler := getattr(engine, "torch_autocast_z0_gradscaler", None):
         return scaler.get_scale()
-    owner = getattr(engine.optimizer, "loss_scale_config", engine.optimizer)  # up to 0.18.4, the optimizer itself
-    return getattr(owner, "cur_scale", 1.0)
+    return getattr(scale_owner(engine.optimizer), "cur_scale", 1.0)
 
 
 def can_lower_scale(engine: DeepSpeedEngine) -> bool:
@@ -25,5 +30,5 @@ def can_lower_scale(engine: DeepSpeedEngine) -> bool:
         return loss_scale(engine) > 1
     if scaler := getattr(engine.optimizer, "loss_scaler", None):  # stages 1 to 3
         return scaler.dynamic and scaler.cur_scale > scaler.min_scale
-    owner = getattr(engine.optimizer, "loss_scale_config", engine.optimizer)
+    owner = scale_owner(engine.optimizer)
     return getattr(owner, "dynamic_loss_scale", False) and owner.cur_scale > owner.min_loss_scale

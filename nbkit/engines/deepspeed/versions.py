@@ -67,3 +67,18 @@ def copies_fp32_weights() -> bool:
 def needs_training_mode() -> bool:
     """Return whether stage 3 refuses a backward pass in evaluation mode, as releases up to 0.15.3 do."""
     return bool(re.search(r"(?m)^\s*assert sub_module\.training", _source("runtime/zero/parameter_offload.py")))
+
+
+def finds_hooks_with_hasattr() -> bool:
+    """Return whether stage 3 looks for a module's backward hooks with `hasattr`, which a wrapper may pass on."""
+    return 'hasattr(module, "post_bwd_fn")' in _source("runtime/zero/parameter_offload.py")
+
+
+def optimizer_scales_the_loss() -> bool:
+    """Return whether the engine leaves the backward pass to its optimizer, as releases up to 0.17 do."""
+    return "self.optimizer.backward(" in _source("runtime/engine.py")
+
+
+def lists_written_gradients() -> bool:
+    """Return whether stage 3 lists the parameters that got a gradient in this step, as releases after 0.19.3 do."""
+    return "_offload_boundary_param_ids" in _source("runtime/zero/stage3.py")

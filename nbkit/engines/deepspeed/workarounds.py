@@ -4,7 +4,6 @@ tests/engines/test_workarounds.py fails when one of these is no longer needed.
 """
 
 import contextlib
-import inspect
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -12,12 +11,12 @@ from unittest import mock
 import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
-from deepspeed.runtime import engine as engine_module
 from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
-from deepspeed.runtime.zero import GatheredParameters, parameter_offload
+from deepspeed.runtime.zero import GatheredParameters
 
 from ...config.setup import Setup
+from . import gradients, versions
 
 
 @contextlib.contextmanager
@@ -80,7 +79,7 @@ def _give_wrappers_their_own_hooks(stack: contextlib.ExitStack, adjustments: lis
     from peft.utils import other
 
     wrapper = getattr(other, "AuxiliaryTrainingWrapper", None)
-    if wrapper is None or 'hasattr(module, "post_bwd_fn")' not in inspect.getsource(parameter_offload):
+    if wrapper is None or not versions.finds_hooks_with_hasattr():
         return
     pass_on = wrapper.__getattr__
 
@@ -118,8 +117,7 @@ def repair(engine: Any, setup: Setup, adjustments: list[str]) -> None:
         adjustments.append("Gradients are marked as split by TP, or stage 0 clips by one rank's norm.")
     if setup.dtype == "fp16":
         _allow_fp16_in_backward(engine)
-    # Up to 0.17, the engine leaves the backward pass to its optimizer, which scales the loss.
-    if setup.dtype == "fp16" and "self.optimizer.backward(" not in inspect.getsource(engine_module):
+    if setup.dtype == "fp16" and not versions.optimizer_scales_the_loss():
         _scale_loss(engine)
         adjustments.append("backward() scales the loss: stage 0 unscales fp16 gradients that it never scaled.")
 
@@ -166,7 +164,7 @@ def _scale_loss(engine: Any) -> None:
     backward = engine.backward
 
     def scaled_backward(loss: Any, *args: Any, **kwargs: Any) -> Any:
-        scale = getattr(engine.optimizer, "loss_scale_config", engine.optimizer).cur_scale  # moved in 0.18.5
+        scale = gradients.scale_owner(engine.optimizer).cur_scale
         return backward(loss.float() * scale, *args, **kwargs) / scale
 
     engine.backward = scaled_backward
